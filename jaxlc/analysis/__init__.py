@@ -1,0 +1,1 @@
+"""Fits of logged data, and the paper's theorems as measurements."""

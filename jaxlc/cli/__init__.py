@@ -1,0 +1,1 @@
+"""The `jaxlc` command, its study files and the bundled examples."""

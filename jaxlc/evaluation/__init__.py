@@ -1,0 +1,1 @@
+"""Costs, gaps and certificates of a given policy."""

@@ -1,0 +1,1 @@
+"""Schedules, estimators, exploration and the one learning loop."""

@@ -1,0 +1,1 @@
+"""Dynamics, jumps, costs, penalties and policies, with their validation."""

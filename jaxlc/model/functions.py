@@ -1,0 +1,113 @@
+"""Users' functions as pytrees whose leaves are all arrays, so that plain `jax.jit` can take a problem."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxlc.model import validation as check
+
+M = TypeVar("M", bound=eqx.Module)
+
+
+def replace(module: M, **fields: Any) -> M:
+    """A copy of `module` with other values in some fields, static ones included, and no check rerun."""
+    module = copy.copy(module)
+    for name, value in fields.items():
+        object.__setattr__(module, name, value)
+    return module
+
+
+class Function(eqx.Module):
+    """A callable. The arrays of a pytree callable (an equinox module, a `Partial`) stay differentiable leaves."""
+
+    arrays: list[Array | None]
+    others: tuple[Any, ...] = eqx.field(static=True)
+    structure: Any = eqx.field(static=True)
+
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise TypeError(f"{name} must be a function, but got {function!r:.60}")
+        leaves, self.structure = jax.tree.flatten(function)
+        self.arrays = [leaf if eqx.is_array(leaf) else None for leaf in leaves]
+        self.others = tuple(None if eqx.is_array(leaf) else _hashable(leaf) for leaf in leaves)
+
+    def __call__(self, *args: Any) -> Any:
+        leaves = [other if array is None else jnp.asarray(array) for array, other in zip(self.arrays, self.others)]
+        return jax.tree.unflatten(self.structure, leaves)(*args)
+
+    def result_shape(self, name: str, *shapes: check.Shape) -> check.Shape:
+        """The shape returned for float arguments of these shapes."""
+        arguments = [jax.ShapeDtypeStruct(shape, jnp.result_type(float)) for shape in shapes]
+        try:
+            return jax.eval_shape(lambda *args: jnp.asarray(self(*args)), *arguments).shape
+        except jax.errors.JAXTypeError as error:
+            raise TypeError(
+                f"{name} cannot be traced by JAX: write it with jax.numpy, and with jnp.where in place of `if`"
+            ) from error
+
+
+def _hashable(leaf: Any) -> Any:
+    """`leaf`, or a function that calls it: a compiled program is looked up by its static parts' hash."""
+    return (lambda *args: leaf(*args)) if callable(leaf) and type(leaf).__hash__ is None else leaf
+
+
+class Varying(eqx.Module):
+    """A coefficient that depends on time, read by the same rules as a constant one of its `shape`."""
+
+    function: Function
+    name: str = eqx.field(static=True)
+    shape: check.Shape = eqx.field(static=True)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __call__(self, t: ArrayLike) -> Array:
+        value = jnp.asarray(self.function(jnp.asarray(t, float))).astype(float)
+        return check.conform(f"{self.name}(t)", value, self.shape)
+
+
+Coefficient = Array | Varying
+
+
+def coefficient(name: str, value: Any) -> Coefficient:
+    """`value` as a constant array, or as a function of time."""
+    if isinstance(value, Varying):
+        return value
+    if not callable(value):
+        return check.real(name, value)
+    function = Function(name, value)
+    return Varying(function, name, function.result_shape(name, ()))
+
+
+def shaped(name: str, value: Coefficient, shape: check.Shape) -> Coefficient:
+    """The coefficient `value` with this shape; see `validation.conform`."""
+    if not isinstance(value, Varying):
+        return check.conform(name, value, shape)
+    value = replace(value, shape=shape)
+    jax.eval_shape(value, 0.0)
+    return value
+
+
+def at(value: Coefficient, t: ArrayLike) -> Array:
+    """The coefficient at one time."""
+    return value(t) if isinstance(value, Varying) else jnp.asarray(value)
+
+
+def along(value: Coefficient, times: Array) -> Array:
+    """The coefficient at `times`, on a leading axis that has length 1 if it is constant."""
+    return jax.vmap(value)(times) if isinstance(value, Varying) else value[None]
+
+
+def varies(*values: Any) -> bool:
+    """Whether any coefficient in these pytrees depends on time."""
+    leaves = jax.tree.leaves(values, is_leaf=lambda node: isinstance(node, Varying))
+    return any(isinstance(leaf, Varying) for leaf in leaves)

@@ -1,0 +1,214 @@
+"""Laws of a jump's size. A scalar parameter applies to every state."""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import gammaln
+
+from jaxlc.model import validation as check
+from jaxlc.model.functions import Function, replace
+from jaxlc.numerics.dense import apply, matmul, psd_factor
+from jaxlc.numerics.random import Stream, counters
+
+__all__ = ["Custom", "Discrete", "Laplace", "Marks", "Normal", "Uniform", "Weibull"]
+
+
+class Marks(eqx.Module):
+    """A law on R^n with a finite variance."""
+
+    @property
+    @abc.abstractmethod
+    def size(self) -> int | None:
+        """n, or None while every parameter is a scalar."""
+
+    @abc.abstractmethod
+    def sized(self, n: int) -> Self:
+        """This law on R^n. The methods below need it."""
+
+    @abc.abstractmethod
+    def moments(self) -> tuple[Array, Array]:
+        """The mean [n] and the covariance [n, n]."""
+
+    @abc.abstractmethod
+    def sample(self, stream: Stream, index: Array) -> Array:
+        """Draws [n, m], one for each of the counters `index` [m]."""
+
+
+class _Moments(Marks):
+    """A law that is given with its mean and covariance."""
+
+    mean: Array
+    cov: Array
+
+    @property
+    def size(self) -> int | None:
+        return check.dimension(mean=self.mean, cov=self.cov)
+
+    def sized(self, n: int) -> Self:
+        return replace(self, mean=check.conform("mean", self.mean, (n,)), cov=check.conform("cov", self.cov, (n, n)))
+
+    def moments(self) -> tuple[Array, Array]:
+        return jnp.asarray(self.mean), jnp.asarray(self.cov)
+
+
+class Normal(_Moments):
+    """N(mean, cov). `cov` is a variance, a vector of variances, or a matrix that may be singular."""
+
+    def __init__(self, mean: Any = 0.0, cov: Any = 1.0) -> None:
+        self.mean, self.cov = check.real("mean", mean), check.covariance("cov", cov)
+        check.dimension(mean=self.mean, cov=self.cov)
+
+    def sample(self, stream: Stream, index: Array) -> Array:
+        z = stream.normal(index[None, :], counters((len(self.mean), 1)))
+        return self.mean[:, None] + apply(psd_factor(self.cov), z)
+
+
+class Custom(_Moments):
+    """Any law: `sample(key)` draws one mark [n] with `jax.random`.
+
+    Compensating the jumps and planning need its true `mean` and `cov`.
+    """
+
+    sampler: Function
+
+    def __init__(self, sample: Callable[[Array], Array], mean: Any, cov: Any) -> None:
+        self.sampler = Function("sample", sample)
+        self.mean, self.cov = check.real("mean", mean), check.covariance("cov", cov)
+
+    @property
+    def size(self) -> int | None:
+        drawn = jax.eval_shape(lambda: jnp.atleast_1d(self.sampler(jax.random.key(0))))
+        if drawn.ndim != 1:
+            raise ValueError(f"sample(key) must return one mark of shape (n,), but returns shape {drawn.shape}")
+        return check.dimension(sample=drawn, mean=self.mean, cov=self.cov)
+
+    def sample(self, stream: Stream, index: Array) -> Array:
+        return jax.vmap(lambda key: jnp.atleast_1d(self.sampler(key)), out_axes=1)(stream.keys(index, 0)).astype(float)
+
+
+class _Independent(Marks):
+    """A law with independent coordinates, each a function of one uniform. Every field is a vector [n]."""
+
+    @property
+    def size(self) -> int | None:
+        return check.dimension(**self._parameters())
+
+    def sized(self, n: int) -> Self:
+        return replace(self, **{name: check.conform(name, value, (n,)) for name, value in self._parameters().items()})
+
+    def sample(self, stream: Stream, index: Array) -> Array:
+        u = stream.uniform(index[None, :], counters((self.size or 1, 1)))
+        return jax.vmap(self.quantile, in_axes=1, out_axes=1)(u)
+
+    @abc.abstractmethod
+    def quantile(self, u: Array) -> Array:
+        """Each coordinate's quantile at the levels `u` [n]."""
+
+    def _parameters(self) -> dict[str, Array]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+
+def _two_sided_exponential(u: Array) -> tuple[Array, Array]:
+    """The sign and the size of a standard Laplace variable at the level u."""
+    return jnp.where(u < 0.5, -1.0, 1.0), -jnp.log(2 * jnp.minimum(u, 1 - u))
+
+
+class Laplace(_Independent):
+    """Independent coordinates with density exp(-|z - mean| / scale) / (2 scale)."""
+
+    mean: Array
+    scale: Array
+
+    def __init__(self, mean: Any = 0.0, scale: Any = 1.0) -> None:
+        self.mean, self.scale = check.real("mean", mean), check.positive("scale", scale, zero=True)
+
+    def moments(self) -> tuple[Array, Array]:
+        return jnp.asarray(self.mean), jnp.diag(2 * self.scale**2)
+
+    def quantile(self, u: Array) -> Array:
+        return self.mean + self.scale * math.prod(_two_sided_exponential(u))
+
+
+class Uniform(_Independent):
+    """Uniform on the box from `low` to `high`."""
+
+    low: Array
+    high: Array
+
+    def __init__(self, low: Any = -1.0, high: Any = 1.0) -> None:
+        self.low, self.high = check.real("low", low), check.real("high", high)
+        check.dimension(low=self.low, high=self.high)
+        if check.known(self.low, self.high) and np.any(self.low > self.high):
+            raise ValueError(f"low must not exceed high, but got low={self.low} and high={self.high}")
+
+    def moments(self) -> tuple[Array, Array]:
+        return jnp.asarray(self.low + self.high) / 2, jnp.diag((self.high - self.low) ** 2 / 12)
+
+    def quantile(self, u: Array) -> Array:
+        return self.low + (self.high - self.low) * u
+
+
+class Weibull(_Independent):
+    """Independent symmetric coordinates with P(|z| > s) = exp(-(s / scale)^shape). A shape below 1 is heavy-tailed."""
+
+    shape: Array
+    scale: Array
+
+    def __init__(self, shape: Any, scale: Any = 1.0) -> None:
+        self.shape, self.scale = check.positive("shape", shape), check.positive("scale", scale, zero=True)
+
+    def moments(self) -> tuple[Array, Array]:
+        return jnp.zeros(self.scale.shape), jnp.diag(self.scale**2 * jnp.exp(gammaln(1 + 2 / self.shape)))
+
+    def quantile(self, u: Array) -> Array:
+        sign, size = _two_sided_exponential(u)
+        return self.scale * sign * jnp.maximum(size, 1e-30) ** (1 / self.shape)
+
+
+class Discrete(Marks):
+    """The rows of `values` [atoms, n], with probabilities `probs` (equal if omitted).
+
+    A flat list of values moves every state by the same amount.
+    """
+
+    values: Array
+    probs: Array
+
+    def __init__(self, values: Any, probs: Any = None) -> None:
+        values = check.real("values", values)
+        if values.ndim > 2:
+            raise ValueError(f"values must have shape (atoms, n), but has shape {values.shape}")
+        self.values = values if values.ndim else values[None]
+        atoms = len(self.values)
+        self.probs = check.conform(
+            "probs", check.positive("probs", 1 / atoms if probs is None else probs, zero=True), (atoms,)
+        )
+        if check.known(self.probs) and abs(self.probs.sum() - 1) > check.TOLERANCE:
+            raise ValueError(f"probs must sum to 1, but sum to {self.probs.sum():g}")
+
+    @property
+    def size(self) -> int | None:
+        return self.values.shape[1] if self.values.ndim == 2 else None
+
+    def sized(self, n: int) -> Self:
+        values = self.values if self.values.ndim == 2 else self.values[:, None].repeat(n, axis=1)
+        return replace(self, values=check.conform("values", values, (len(values), n)))
+
+    def moments(self) -> tuple[Array, Array]:
+        mean = matmul(self.probs, self.values)
+        centred = self.values - mean[None, :]
+        return mean, matmul(centred.T * self.probs[None, :], centred)
+
+    def sample(self, stream: Stream, index: Array) -> Array:
+        method = "compare_all" if len(self.probs) <= 32 else "scan"
+        atom = jnp.searchsorted(jnp.cumsum(self.probs), stream.uniform(index, 0) * self.probs.sum(), method=method)
+        return jnp.take(self.values.T, atom, axis=1, mode="clip")

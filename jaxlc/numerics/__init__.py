@@ -1,0 +1,1 @@
+"""Random numbers, small-matrix algebra and matrix flows, laid out for speed."""

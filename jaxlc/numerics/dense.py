@@ -1,0 +1,63 @@
+"""Products and factors of ordinary matrices, always in full precision (never TF32)."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+UNROLLED = 8  # up to this inner size, a product is written out as a sum, which XLA fuses
+
+
+def matmul(a: ArrayLike, b: ArrayLike) -> Array:
+    """a @ b in full precision."""
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def einsum(subscripts: str, *operands: Any) -> Array:
+    """`jnp.einsum` in full precision."""
+    return jnp.einsum(subscripts, *operands, precision=lax.Precision.HIGHEST)
+
+
+def apply(matrix: ArrayLike, columns: Array) -> Array:
+    """matrix [..., i, j] times columns [..., j, m], for many columns. A scalar is that multiple of I."""
+    matrix = jnp.asarray(matrix)
+    if matrix.ndim == 0:
+        return matrix * columns
+    matrix = matrix.reshape((1,) * (columns.ndim - matrix.ndim) + matrix.shape)
+    if matrix.shape[-1] > UNROLLED:
+        return matmul(matrix, columns)
+    terms = (matrix[..., :, j : j + 1] * columns[..., j : j + 1, :] for j in range(matrix.shape[-1]))
+    return functools.reduce(operator.add, terms)
+
+
+def inner(a: Array, b: Array) -> Array:
+    """The inner products [..., m] of the columns of a and b [..., i, m]."""
+    if a.shape[-2] > UNROLLED:
+        return (a * b).sum(-2)
+    return functools.reduce(operator.add, (a[..., j, :] * b[..., j, :] for j in range(a.shape[-2])))
+
+
+def psd_factor(covariance: ArrayLike) -> Array:
+    """L [n, n] with L L' = covariance, which may be singular; smooth wherever the rank is constant.
+
+    Cholesky's method, pivoting on the first variance that is not much smaller, relative to where it began,
+    than the others. Variances that have fallen to rounding error count as 0.
+    """
+    covariance = jnp.asarray(covariance)
+    n = len(covariance)
+    start = lax.stop_gradient(jnp.diagonal(covariance))
+
+    def eliminate(rest: Array, _: None) -> tuple[Array, Array]:
+        left = jnp.where(start > 0, lax.stop_gradient(jnp.diagonal(rest)) / start, 0.0)
+        pivot = jnp.argmax(left >= 0.1 * left.max())
+        dead = left[pivot] <= 4 * n * jnp.finfo(rest.dtype).eps
+        column = jnp.where(dead, 0.0, rest[pivot] * lax.rsqrt(jnp.where(dead, 1.0, rest[pivot, pivot])))
+        return rest - column[:, None] * column[None, :], column
+
+    factor = lax.scan(eliminate, covariance, length=n)[1].T
+    return jnp.where(jnp.isfinite(covariance).all(), factor, jnp.nan)

@@ -1,0 +1,118 @@
+"""Counter-based random numbers: a draw is a pure function of a key and two counters.
+
+The generator is JAX's own Threefry-2x32, bit for bit, with its rounds unrolled so that XLA fuses it into
+whatever consumes it. Because a draw is named by its counters (say, episode and step), it does not depend
+on how the work is cut into tiles, chunks or workers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+_U32 = np.uint32
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+
+
+@jax.jit
+def threefry(k0: Array, k1: Array, x0: Array, x1: Array) -> tuple[Array, Array]:
+    """Twenty rounds of Threefry-2x32 on the counters (x0, x1), which have one shape."""
+    keys = (k0, k1, k0 ^ k1 ^ _U32(0x1BD11BDA))
+    x0, x1 = lax.add(x0, k0), lax.add(x1, k1)
+    for group in range(5):
+        for r in _ROTATIONS[group % 2]:
+            x0 = lax.add(x0, x1)
+            x1 = lax.bitwise_or(lax.shift_left(x1, _U32(r)), lax.shift_right_logical(x1, _U32(32 - r)))
+            x1 = lax.bitwise_xor(x1, x0)
+        x0 = lax.add(x0, keys[(group + 1) % 3])
+        x1 = lax.add(x1, lax.add(keys[(group + 2) % 3], _U32(group + 1)))
+    return x0, x1
+
+
+class Stream(NamedTuple):
+    """A Threefry key. Its words may be arrays, which broadcast against the counters."""
+
+    k0: Array
+    k1: Array
+
+    @classmethod
+    def of(cls, key: Array) -> Stream:
+        """The stream of a JAX key, typed or raw, of any implementation."""
+        words = jax.random.key_data(key)
+        if words.ndim != 1:
+            raise ValueError(f"key must be a single PRNG key, but got a batch of shape {words.shape[:-1]}")
+        stream = cls(words[0], words[1])
+        for index in range(2, len(words)):
+            stream = stream.branch(words[index])
+        return stream
+
+    def branch(self, tag: ArrayLike) -> Stream:
+        """An independent stream for each tag. Threefry needs its keys only to be distinct."""
+        word = jnp.asarray(tag).astype(_U32) + _U32(1)
+        k0 = self.k0 * _U32(0x9E3779B1) + self.k1 + word * _U32(0x85EBCA6B)
+        return Stream(k0, self.k1 * _U32(0xC2B2AE35) + (k0 >> _U32(15)) + word)
+
+    def words(self, i: ArrayLike, j: ArrayLike) -> tuple[Array, Array]:
+        """Two random 32-bit words for each pair of counters."""
+        k0, k1 = self.k0, self.k1
+        x0, x1, _ = jnp.broadcast_arrays(jnp.asarray(i).astype(_U32), jnp.asarray(j).astype(_U32), k0)
+        if k0.ndim:
+            k0, k1 = jnp.broadcast_to(k0, x0.shape), jnp.broadcast_to(k1, x0.shape)
+        return threefry(k0, k1, x0, x1)
+
+    def keys(self, i: ArrayLike, j: ArrayLike) -> Array:
+        """A JAX key for each pair of counters, for samplers written with `jax.random`."""
+        return jax.random.wrap_key_data(jnp.stack(self.words(i, j), axis=-1), impl="threefry2x32")
+
+    def uniform(self, i: ArrayLike, j: ArrayLike) -> Array:
+        """Uniform draws strictly inside (0, 1), spaced 2^-31 apart near 0 in either precision."""
+        return _unit(self.words(i, j)[0])
+
+    def exponential(self, i: ArrayLike, j: ArrayLike) -> Array:
+        """Standard exponential draws."""
+        return -_log(self.uniform(i, j))
+
+    def normal(self, i: ArrayLike, j: ArrayLike) -> Array:
+        """Standard normal draws by Box-Muller; float32 and float64 give the same draws, to rounding."""
+        return _box_muller(*self.words(i, j))
+
+
+def counters(shape: Sequence[int]) -> Array:
+    """Every entry's position in an array of this shape."""
+    return lax.iota(_U32, math.prod(shape)).reshape(shape)
+
+
+def _unit(word: Array) -> Array:
+    u = (word >> _U32(1)).astype(jnp.int32).astype(float) * 2.0**-31 + 2.0**-32
+    return jnp.minimum(u, 1 - jnp.finfo(u.dtype).epsneg)
+
+
+def _horner(x: Array, coefficients: Sequence[float]) -> Array:
+    total = x * coefficients[-1] + coefficients[-2]
+    for coefficient in reversed(coefficients[:-2]):
+        total = total * x + coefficient
+    return total
+
+
+def _log(u: Array) -> Array:
+    """log(u) for u in (0, 1), as e log 2 + 2 atanh((m - 1) / (m + 1)). XLA's own is scalar in float64."""
+    exponent = (lax.bitcast_convert_type(u.astype(jnp.float32), jnp.int32) - 0x3F3504F3) >> 23
+    m = u * lax.bitcast_convert_type((127 - exponent) << 23, jnp.float32).astype(u.dtype)  # within sqrt(2) of 1
+    s = (m - 1) / (m + 1)
+    terms = 4 if u.dtype == jnp.float32 else 10
+    return exponent.astype(u.dtype) * math.log(2) + s * _horner(s * s, [2 / (2 * j + 1) for j in range(terms)])
+
+
+@jax.jit
+def _box_muller(radial: Array, angular: Array) -> Array:
+    angle = (lax.bitcast_convert_type(angular, jnp.int32) | 1).astype(float) * (math.pi * 2.0**-32)
+    terms = 6 if angle.dtype == jnp.float32 else 11
+    sine = angle * _horner(angle * angle, [(-1) ** j / math.factorial(2 * j + 1) for j in range(terms)])
+    return jnp.sqrt(-2 * _log(_unit(radial))) * sine

@@ -1,0 +1,1 @@
+"""From a policy to paths, or to the statistics that learning needs."""

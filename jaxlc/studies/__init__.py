@@ -1,0 +1,1 @@
+"""Chunks of runs, executors and the result store."""
