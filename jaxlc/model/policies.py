@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -24,6 +24,8 @@ from jaxlc.numerics.random import Stream, counters
 class Policy(eqx.Module):
     """A feedback law. `policy(t, x)` takes one state [n], or states [..., n]."""
 
+    affine: ClassVar[bool] = False
+
     @abc.abstractmethod
     def act(self, t: Array, x: Array) -> Array:
         """The actions [k, m] at one time, for columns x [n, m]."""
@@ -34,9 +36,9 @@ class Policy(eqx.Module):
         return None
 
     @property
-    def feedback(self) -> AffinePolicy | None:
-        """The policy as K x + offset, if it has that form."""
-        return None
+    def feedback(self) -> AffinePolicy:
+        """An `affine` policy as K x + offset."""
+        raise TypeError(f"a {type(self).__name__} is not affine")
 
     def bound(self, problem: Problem) -> Policy:
         """This policy, checked against the problem that it is to be played on."""
@@ -59,10 +61,12 @@ def _act_on_rows(policy: Policy, t: Array, x: Array) -> Array:
 
 def interpolate(times: Array, values: Array, t: ArrayLike) -> Array:
     """`values` [len(times), ...] at the time t: linear between the `times`, and held outside them."""
-    right = jnp.clip(jnp.sum(times <= t), 1, len(times) - 1)
     times, values = jnp.asarray(times), jnp.asarray(values)
+    right = jnp.searchsorted(times, t, side="right", method="compare_all" if len(times) <= 512 else "scan")
+    right = jnp.clip(right, 1, len(times) - 1)
     width = times[right] - times[right - 1]
-    weight = jnp.clip((t - times[right - 1]) / jnp.where(width > 0, width, 1.0), 0.0, 1.0)
+    weight = (t - times[right - 1]) / jnp.where(width > 0, width, 1.0)
+    weight = jnp.where(t >= times[right], 1.0, jnp.where(weight < 0, 0.0, weight))
     return (1 - weight) * values[right - 1] + weight * values[right]
 
 
@@ -75,6 +79,7 @@ class AffinePolicy(Policy):
         times: the tables' times [nodes]. If omitted, they span the horizon of the problem played, evenly.
     """
 
+    affine: ClassVar[bool] = True
     K: Coefficient
     offset: Coefficient | None
     times: Array | None
@@ -174,18 +179,21 @@ class Plan(Policy):
 
 
 class Dithered(Policy):
-    """A plan whose price is perturbed by `scale @ N(0, I)`, drawn afresh at each step, so actions stay feasible.
+    """A plan that acts on the price `trust @ price + scale @ N(0, I)`, drawn afresh at each step.
 
-    The simulator supplies the draws. Called directly, the policy derives them from `stream`, t and x.
+    Actions stay feasible, since only the price changes. The simulator supplies the draws. Called directly, the
+    policy derives them from `stream`, t and x.
     """
 
     plan: Plan
     scale: Array  # [k, k]
     stream: Stream
+    trust: Array | None = None  # [k, k]; I if omitted
 
     def perturbed(self, t: Array, x: Array, z: Array) -> Array:
         """The actions [k, m] under the standard normal draws z [k, m]."""
-        return best_action(self.plan.problem.cost, t, x, self.plan.price(t, x) + apply(self.scale, z))
+        price = self.plan.price(t, x) if self.trust is None else apply(self.trust, self.plan.price(t, x))
+        return best_action(self.plan.problem.cost, t, x, price + apply(self.scale, z))
 
     def act(self, t: Array, x: Array) -> Array:
         def word(value: Array) -> Array:

@@ -46,8 +46,6 @@ class Stream(NamedTuple):
     def of(cls, key: Array) -> Stream:
         """The stream of a JAX key, typed or raw, of any implementation."""
         words = jax.random.key_data(key)
-        if words.ndim != 1:
-            raise ValueError(f"key must be a single PRNG key, but got a batch of shape {words.shape[:-1]}")
         stream = cls(words[0], words[1])
         for index in range(2, len(words)):
             stream = stream.branch(words[index])
@@ -116,3 +114,16 @@ def _box_muller(radial: Array, angular: Array) -> Array:
     terms = 6 if angle.dtype == jnp.float32 else 11
     sine = angle * _horner(angle * angle, [(-1) ** j / math.factorial(2 * j + 1) for j in range(terms)])
     return jnp.sqrt(-2 * _log(_unit(radial))) * sine
+
+
+def key_or_default(key: Array | None) -> Array:
+    """`key`, which must be one JAX key, or the key of seed 0 in its place."""
+    if key is None:
+        return np.zeros(2, _U32)  # type: ignore[return-value]
+    dtype = getattr(key, "dtype", None)
+    typed = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+    if not typed and (dtype != _U32 or key.ndim == 0):
+        raise TypeError(f"key must be a JAX key, such as jax.random.key(0), but got {key!r:.60}")
+    if key.ndim != (0 if typed else 1):
+        raise ValueError(f"key must be a single key, but has shape {key.shape}: use jax.vmap for several")
+    return key

@@ -1,0 +1,51 @@
+"""The cost of any policy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlc.evaluation.affine import affine_cost
+from jaxlc.evaluation.estimate import Estimate
+from jaxlc.model import validation as check
+from jaxlc.model.policies import Policy, as_policy
+from jaxlc.model.problem import Problem, require_problem
+from jaxlc.numerics.random import key_or_default
+
+
+def evaluate(
+    problem: Problem,
+    policy: Policy | Callable[[Any, Any], Any],
+    *,
+    key: Array | None = None,
+    episodes: int | None = None,
+) -> Estimate:
+    """J(policy) = E[int f dt + g(X_T)] under continuous feedback, in continuous time.
+
+    An `AffinePolicy` or an LQ plan on an LQ problem is evaluated exactly, jumps included, and `stderr` is 0.
+    Anything else is simulated, with the time step's bias extrapolated away.
+
+    Args:
+        problem: the system and cost.
+        policy: any callable (t, x) -> a.
+        key: seeds the simulation. There is a fixed default.
+        episodes: how many to simulate, in place of the default.
+    """
+    require_problem(problem)
+    policy, key = as_policy(policy, problem), key_or_default(key)
+    episodes = None if episodes is None else check.count("episodes", episodes, least=2)
+    if policy.affine and problem.cost.quadratic and not problem.dynamics.controlled:
+        return _exact(problem, policy)
+    from jaxlc.evaluation.monte_carlo import sampled_cost
+
+    return sampled_cost(problem, policy, key, episodes)
+
+
+@jax.jit
+def _exact(problem: Problem, policy: Policy) -> Estimate:
+    cost = affine_cost(problem, policy.feedback)
+    return Estimate(jnp.where(jnp.isnan(cost), jnp.inf, cost), jnp.zeros(()))

@@ -1,0 +1,105 @@
+"""What `vmap` does to jaxlc's kernels.
+
+Plain `vmap` puts the batch first, which leaves a CPU's vector units to work on rows of three numbers. These
+wrappers choose the layout instead, for any `vmap`, the caller's own included.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap, sequential_vmap
+
+T = TypeVar("T")
+LANE_SIZE = 32  # matrices larger than this go to BLAS one at a time
+_VECTOR = 16  # lanes come in multiples of the widest vector register
+
+
+def on_cpu() -> bool:
+    """Whether programs are being laid out for a CPU, rather than for an accelerator."""
+    return jax.default_backend() == "cpu"
+
+
+def one_by_one(kernel: Callable[..., T], *args: Any) -> T:
+    """`kernel(*args)`, for a kernel that already fills the vector units: on a CPU, `vmap` becomes a loop."""
+    return sequential_vmap(kernel)(*args) if on_cpu() else kernel(*args)
+
+
+def lanewise(kernel: Callable[..., T], *args: Any, size: int, smooth: Callable[..., T] | None = None) -> T:
+    """Call a kernel whose arrays all end in an axis of lanes. `vmap` adds its batch to that axis.
+
+    Args:
+        kernel: must treat the lanes independently, and close over no traced value.
+        args: pytrees of arrays without the lane axis.
+        size: the order of the matrices involved.
+        smooth: the same function written without `while` loops, for derivatives.
+    """
+
+    @custom_vmap
+    def run(*args: Any) -> T:
+        return kernel(*args)
+
+    @run.def_vmap
+    def batch(count: int, batched: list[Any], *args: Any) -> tuple[Any, Any]:
+        if on_cpu() or size <= LANE_SIZE:
+            out = _in_blocks(run, count, tuple(batched), args, size)
+        else:
+            out = jax.vmap(kernel, jax.tree.map(lambda mapped: 0 if mapped else None, tuple(batched)))(*args)
+        return out, jax.tree.map(lambda _: True, out)
+
+    @jax.custom_jvp
+    def call(*args: Any) -> T:
+        return run(*args)
+
+    call.defjvp(lambda primals, tangents: jax.jvp(smooth or kernel, primals, tangents))
+    return jax.tree.map(lambda y: y[..., 0], call(*jax.tree.map(lambda x: jnp.asarray(x)[..., None], args)))
+
+
+def lanes_for(size: int) -> int:
+    """How many matrices of this order a CPU should hold side by side, so that they stay in its cache."""
+    return 1 if size > LANE_SIZE else _VECTOR if size > 12 else 2 * _VECTOR if size > 6 else 4 * _VECTOR
+
+
+def _in_blocks(run: Callable[..., Any], count: int, batched: Any, args: Any, size: int) -> Any:
+    """Apply `run` to a batch, a block of lanes at a time."""
+    leaves, structure = jax.tree.flatten(args)
+    mapped = jax.tree.leaves(batched)
+    lanes = leaves[0].shape[-1]
+    width = count
+    if on_cpu():
+        width = max(1, lanes_for(size) // lanes) if count * 4 > size and count > 1 else 1
+        width = min(width, -(-count // _VECTOR) * _VECTOR)
+    blocks = -(-count // width)
+
+    def block(parts: list[Array | None]) -> Any:
+        def merge(whole: Array, part: Array | None) -> Array:
+            part = jnp.broadcast_to(whole, (width, *whole.shape)) if part is None else part
+            return jnp.moveaxis(part, 0, -2).reshape(*part.shape[1:-1], width * lanes)
+
+        out = run(*jax.tree.unflatten(structure, list(map(merge, leaves, parts))))
+        return jax.tree.map(lambda y: jnp.moveaxis(y.reshape(*y.shape[:-1], width, lanes), -2, 0), out)
+
+    def padded(x: Array) -> Array:
+        spare = blocks * width - count
+        return jnp.concatenate([x, jnp.broadcast_to(x[-1:], (spare, *x.shape[1:]))]) if spare else x
+
+    parts = [padded(x) if is_mapped else None for x, is_mapped in zip(leaves, mapped)]
+    if blocks == 1:
+        return jax.tree.map(lambda y: y[:count], block(parts))
+    out = lax.map(block, jax.tree.map(lambda x: x.reshape(blocks, width, *x.shape[1:]), parts))
+    return jax.tree.map(lambda y: y.reshape(blocks * width, *y.shape[2:])[:count], out)
+
+
+def repeat(times: Array, body: Callable[[Array, T], T], carry: T, bound: int | None) -> T:
+    """`body(j, carry)` for j = times - 1, ..., 0. With a `bound` on `times` the loop can be differentiated."""
+    if bound is None:
+        return lax.fori_loop(0, times, lambda i, carry: body(times - 1 - i, carry), carry)
+
+    def guarded(carry: T, j: Array) -> tuple[T, None]:
+        return lax.cond(j < times, body, lambda _, carry: carry, j, carry), None
+
+    return lax.scan(jax.checkpoint(guarded), carry, jnp.arange(bound, dtype=times.dtype), reverse=True)[0]

@@ -1,0 +1,103 @@
+"""Exact flows of matrix equations with constant coefficients, by repeated doubling of a tiny step.
+
+The tiny step is so short that two Taylor terms are exact to rounding, and each doubling is exact, so stiffness costs
+only its logarithm. A transition matrix is held as its difference from I, which keeps the digits of slow modes.
+All arrays are in lanes (see `lanes`), and coefficients come multiplied by the length of the step.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxlc.numerics.batching import repeat
+from jaxlc.numerics.lanes import eye, norm, product, solve, stored, transpose
+
+MAX_DOUBLINGS = 80
+
+
+def _doublings(rate: Array, least: int = 0) -> tuple[Array, Array]:
+    """How often each lane must halve its step, and the fraction of the step that is left."""
+    needed = jnp.ceil(jnp.log2(rate)) + jnp.finfo(rate.dtype).nmant // 2 + 1
+    count = jnp.where(needed > least, jnp.minimum(needed, MAX_DOUBLINGS), least).astype(jnp.int32)
+    return count, lax.bitcast_convert_type((127 - count) << 23, jnp.float32).astype(rate.dtype)
+
+
+class LinearFlow(NamedTuple):
+    """A unit of time of dx = F x dt + noise of covariance C dt, which costs x'Wx dt."""
+
+    change: Array  # exp(F) - I
+    average: Array  # int exp(F s) ds
+    covariance: Array  # int exp(F s) C exp(F's) ds
+    weight: Array  # int exp(F's) W exp(F s) ds: the cost of the starting state
+    noise_cost: Array  # [1, 1, lanes]: the expected cost of the noise
+
+
+def pairing(a: Array, b: Array) -> Array:
+    """tr(a'b), [1, 1, lanes]."""
+    return (a * b).sum((0, 1), keepdims=True)
+
+
+def linear_flow(F: Array, C: Array, W: Array, *, smooth: bool) -> LinearFlow:
+    """The flow of F, C and W [n, n, lanes]. `smooth` makes it differentiable in reverse mode."""
+    count, h = _doublings(norm(F))
+    F, C, W = F * h, C * h, W * h
+    FC, WF = stored(product(F, C)), stored(product(W, F))
+    start = LinearFlow(
+        F + product(F, F) / 2,
+        eye(F) + F / 2,
+        C + (FC + transpose(FC)) / 2,
+        W + (WF + transpose(WF)) / 2,
+        pairing(W, C) / 2,
+    )
+
+    def double(j: Array, flow: LinearFlow) -> LinearFlow:
+        D, M, S, V, c = flow
+        DS, VD = stored(S + product(D, S)), stored(V + product(V, D))
+        doubled = LinearFlow(
+            2 * D + product(D, D),
+            M + product(D, M) / 2,
+            S + DS + product(DS, transpose(D)),
+            V + VD + product(transpose(D), VD),
+            2 * c + pairing(V, S),
+        )
+        return jax.tree.map(lambda new, old: jnp.where(j < count, new, old), doubled, flow)
+
+    return repeat(count.max(), double, start, MAX_DOUBLINGS if smooth else None)
+
+
+def riccati_flows(A: Array, S: Array, Q: Array, depth: int, *, smooth: bool) -> Array:
+    """Flows of P' = A'P + PA - PSP + Q over 1, 1/2, ..., 2^-depth, of shape [depth + 1, 3, n, n, lanes].
+
+    A flow (D, G, H) maps P to H + (I + D)'P (I + G P)^-1 (I + D).
+    """
+    n = len(A)
+    count, h = _doublings(norm(A) + jnp.sqrt(norm(S)) * jnp.sqrt(norm(Q)), depth + 1)
+    A, S, Q = stored((A * h, S * h, Q * h))
+    AS, QA = product(A, S), product(Q, A)
+    start = [A + (product(A, A) - product(S, Q)) / 2, S + (AS + transpose(AS)) / 2, Q + (QA + transpose(QA)) / 2]
+
+    def double(j: Array, flows: Array) -> Array:
+        D, G, H = flow = lax.dynamic_index_in_dim(flows, jnp.minimum(j + 1, depth), keepdims=False)
+        GH = stored(product(G, H))
+        solved = solve(eye(GH) + GH, jnp.concatenate([D - GH, G], axis=1))
+        Y, Z = solved[:, :n], solved[:, n:]
+        Z, V = stored(Z + product(D, Z)), stored(H + product(H, Y))
+        doubled = [D + Y + product(D, Y), G + Z + product(Z, transpose(D)), H + V + product(transpose(D), V)]
+        flow = stored(jnp.stack([jnp.where(j < count, new, old) for new, old in zip(doubled, flow)]))
+        return lax.dynamic_update_index_in_dim(flows, flow, jnp.minimum(j, depth), 0)
+
+    flows = jnp.broadcast_to(jnp.stack(start), (depth + 1, 3, *A.shape))
+    return repeat(count.max(), double, flows, MAX_DOUBLINGS if smooth else None)
+
+
+def riccati_step(flow: Array, P: Array) -> Array:
+    """P after one of `riccati_flows`. A gentle step is added as an increment, which rounds least."""
+    D, G, H = flow
+    GP = stored(product(G, P))
+    gentle = stored((norm(GP) + norm(D) < 0.5).astype(P.dtype))
+    PY = stored(product(P, solve(eye(GP) + GP, D + (1 - gentle) * eye(GP) - gentle * GP)))
+    return gentle * P + (H + PY + product(transpose(D), gentle * P + PY))

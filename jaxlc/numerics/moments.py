@@ -1,0 +1,105 @@
+"""The second moment of a linear closed loop, and the quadratic cost that it runs up."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxlc.numerics.batching import lanewise
+from jaxlc.numerics.doubling import linear_flow, pairing
+from jaxlc.numerics.lanes import norm, product, stored, transpose
+
+# The commutator-free Magnus method of order 4: an interval is two halves with frozen coefficients, each of them
+# this mix of the values at the interval's start, middle and end.
+HALVES = np.array([[3.0, 4.0, -1.0], [-1.0, 4.0, 3.0]]) / 12
+_STIFF = 2.0  # past this norm of a half's generator, doubling replaces the series
+_TOLERANCE = 1e-7  # the series stops at terms this small; the Magnus method's own error is larger
+
+
+class ClosedLoop(NamedTuple):
+    """dx = (A + B K) x dt + noise of covariance C dt, at the cost x'(Q + E'RE) x dt.
+
+    Each matrix is given at the ends and middles of consecutive intervals, [2 intervals + 1, ., .], or once, [1, ., .].
+    """
+
+    A: Array
+    B: Array
+    K: Array
+    C: Array
+    Q: Array | None
+    E: Array
+    R: Array
+
+
+def integrate(loop: ClosedLoop, lengths: Array, start: Array, states: int) -> tuple[Array, Array]:
+    """The expected cost, and the final E[x x'], from E[x x'] = `start`, over intervals of these `lengths`.
+
+    Coordinates of x past the first `states` must be constant. The result is right however stiff the loop is.
+    """
+    fast, smooth = (functools.partial(_integrate, states=states, smooth=flag) for flag in (False, True))
+    return lanewise(fast, loop, lengths, start, size=max(loop.K.shape[1:]), smooth=smooth)
+
+
+@functools.partial(jax.jit, static_argnames=("states", "smooth"))
+def _integrate(loop: ClosedLoop, lengths: Array, start: Array, *, states: int, smooth: bool) -> tuple[Array, Array]:
+    drift = stored(loop.A + product(loop.B, loop.K))
+    weight = product(transpose(loop.E), stored(product(loop.R, loop.E)))
+    weight = stored(weight if loop.Q is None else weight + loop.Q)
+
+    def half(carry: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], None]:
+        length, mix = lengths[index // 2][None, None], jnp.asarray(HALVES)[index % 2]
+
+        def frozen(values: Array) -> Array:
+            if len(values) == 1:
+                return length / 2 * values[0]
+            first, middle, last = lax.dynamic_slice_in_dim(values, index - index % 2, 3, allow_negative_indices=False)
+            return length * (mix[0] * first + mix[1] * middle + mix[2] * last)
+
+        F, C, W = stored((frozen(drift), frozen(loop.C), frozen(weight)))
+        if smooth:
+            S, cost = _by_doubling(F, C, W, carry[0], smooth)
+        else:
+            rate = stored(norm(F[:states, :states]))
+            S, cost = _by_series(F, C, W, carry[0], rate)
+
+            def mend() -> tuple[Array, Array]:
+                doubled = _by_doubling(F, C, W, carry[0], smooth)
+                return jnp.where(rate > _STIFF, doubled[0], S), jnp.where(rate > _STIFF, doubled[1], cost)
+
+            S, cost = lax.cond(jnp.any(rate > _STIFF), mend, lambda: (S, cost))
+        return (S, carry[1] + cost), None
+
+    halves = jnp.arange(2 * len(lengths), dtype=jnp.int32)
+    (end, cost), _ = lax.scan(jax.checkpoint(half) if smooth else half, (start, jnp.zeros_like(start[:1, :1])), halves)
+    return cost[0, 0], end
+
+
+def _by_doubling(F: Array, C: Array, W: Array, S: Array, smooth: bool) -> tuple[Array, Array]:
+    flow = linear_flow(F, C, W, smooth=smooth)
+    moved = stored(S + product(flow.change, S))
+    end = moved + product(moved, transpose(flow.change)) + flow.covariance
+    return (end + transpose(end)) / 2, pairing(flow.weight, S) + flow.noise_cost
+
+
+def _by_series(F: Array, C: Array, W: Array, S: Array, rate: Array) -> tuple[Array, Array]:
+    """Taylor's series of the mean of S over the half, by Horner's rule; its end then follows from the equation."""
+    sizes = [(_TOLERANCE * float(np.prod(np.arange(1.0, j + 2)))) ** (1 / j) / 2 for j in (4, 5, 6, 8, 12, 16)]
+    terms = jnp.full(rate.shape, 3.0, rate.dtype)
+    for size, more in zip(sizes, (1.0, 1.0, 2.0, 4.0, 4.0, 8.0)):
+        terms += jnp.where((rate > size) & (rate <= _STIFF), more, 0.0)
+
+    def slope(mean: Array) -> Array:
+        moved = stored(product(F, mean))
+        return moved + transpose(moved) + C
+
+    def refine(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        j, mean = carry
+        return j - 1, jnp.where(j <= terms, S + slope(mean) / (j + 1), S)
+
+    _, mean = lax.while_loop(lambda carry: carry[0] > 0, refine, (terms.max(), S))
+    return S + slope(mean), pairing(W, mean)

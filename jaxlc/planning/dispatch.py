@@ -1,0 +1,60 @@
+"""Choose a planner for a problem, and run it."""
+
+from __future__ import annotations
+
+import jax
+from jax import Array
+
+from jaxlc.model.convexity import require_convex
+from jaxlc.model.policies import Plan
+from jaxlc.model.problem import Problem, require_problem
+from jaxlc.numerics.random import key_or_default
+from jaxlc.planning.lq import LQPlanner
+from jaxlc.planning.planner import Planner
+from jaxlc.planning.riccati_equation import finite_or_stiff
+
+
+def plan(problem: Problem, planner: Planner | None = None, key: Array | None = None) -> Plan:
+    """The optimal feedback policy: `policy(t, x)` is the action, and `policy.value` the optimal cost J*.
+
+    Args:
+        problem: its cost must be convex, and strongly convex in the action.
+        planner: by default `LQPlanner` for a quadratic cost, else `GridPlanner` up to 3 states, else `NeuralPlanner`.
+        key: seeds a planner that samples. There is a fixed default.
+    """
+    chosen, key = checked_planner(problem, planner), key_or_default(key)
+    if not isinstance(chosen, LQPlanner):
+        return _solve(chosen, problem, key)
+    implicit = LQPlanner(stiff=True, lean=chosen.lean)
+    return finite_or_stiff(
+        lambda stiff: _solve(implicit if stiff else chosen, problem, key), problem, lambda p: p.value
+    )
+
+
+def default_planner(problem: Problem) -> Planner:
+    """The planner that `plan` uses for this problem."""
+    if problem.cost.quadratic and not problem.dynamics.controlled:
+        return LQPlanner()
+    if problem.n <= 3 or problem.dynamics.controlled:
+        from jaxlc.planning.grid import GridPlanner
+
+        return GridPlanner()
+    from jaxlc.planning.neural import NeuralPlanner
+
+    return NeuralPlanner()
+
+
+def checked_planner(problem: Problem, planner: Planner | None) -> Planner:
+    """`planner`, or the default one, once it is known to be able to solve `problem`."""
+    require_problem(problem)
+    if planner is not None and not isinstance(planner, Planner):
+        raise TypeError(f"planner must be a planner, such as jaxlc.GridPlanner(), but got {planner!r:.60}")
+    require_convex(problem)
+    planner = default_planner(problem) if planner is None else planner
+    planner.check(problem)
+    return planner
+
+
+@jax.jit
+def _solve(planner: Planner, problem: Problem, key: Array) -> Plan:
+    return planner.solve(problem, key)

@@ -1,0 +1,123 @@
+"""The one simulator: a tile of episodes under a policy, with the episodes on the last axis."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxlc.model.dynamics import ControlledDiffusion
+from jaxlc.model.policies import Dithered, Policy
+from jaxlc.model.problem import Problem
+from jaxlc.numerics.batching import on_cpu
+from jaxlc.numerics.dense import apply, matmul
+from jaxlc.numerics.random import Stream
+from jaxlc.simulation.gains import Gains, gain_table
+from jaxlc.simulation.noise import DIFFUSION, DITHER, free_noise, normals, starts
+from jaxlc.simulation.scheme import Scheme
+
+
+class Tile(NamedTuple):
+    """m episodes, as columns."""
+
+    x: Array  # [steps + 1, n, m]
+    a: Array  # [steps, k, m]
+    noise: Array  # [steps, n, m]: each increment less its drift
+
+
+def tile_size(problem: Problem, episodes: int) -> int:
+    """How many of these episodes to simulate at a time: what a CPU's cache holds, or what keeps a GPU busy."""
+    numbers = problem.steps * max(problem.n, problem.k)
+    most = min(max(256, 2**16 // numbers), 2**23 // numbers) if on_cpu() else 2**22 // numbers
+    return min(episodes, 1 << max(most, 1).bit_length() - 1)
+
+
+def rollout(scheme: Scheme, policy: Policy, stream: Stream, episodes: Array) -> Tile:
+    """Simulate the `episodes` [m] of `stream`. An episode's noise depends on nothing but its number."""
+    problem = scheme.problem
+    if policy.affine and scheme.sigma is not None:
+        feedback = policy.feedback
+        K = gain_table(feedback, jnp.asarray(problem.times[:-1]), feedback.offset is not None)
+        x, _, noise = affine_rollout(scheme, close_loop(scheme, Gains(K)), stream, episodes)
+        a = apply(K[..., : problem.n], x[:-1])
+        return Tile(x, a if feedback.offset is None else a + K[..., -1:], noise)
+
+    x0, sigmas = starts(scheme, stream, episodes), problem.dynamics.sigma
+    dither = (
+        normals(stream.branch(DITHER), episodes, problem.steps, problem.k) if isinstance(policy, Dithered) else None
+    )
+
+    def step(
+        x: Array, inputs: tuple[Array, Array, Array, Array | None]
+    ) -> tuple[Array, tuple[Array, Array, Array | None]]:
+        i, t, noise, z = inputs
+        a = policy.perturbed(t, x, z) if isinstance(policy, Dithered) and z is not None else policy.act(t, x)
+        a, chosen = lax.optimization_barrier(a), None
+        if isinstance(sigmas, ControlledDiffusion):
+            noise = chosen = noise + _chosen_noise(
+                sigmas.at(t, x), a * problem.dt, stream.branch(DIFFUSION).branch(i), episodes
+            )
+        return advance(scheme, i, x, a, noise), (x, a, chosen)
+
+    noise = free_noise(scheme, stream, episodes)
+    end, (x, a, chosen) = lax.scan(step, x0, (jnp.arange(problem.steps), problem.times[:-1], noise, dither))
+    return Tile(jnp.concatenate([x, end[None]]), a, noise if chosen is None else chosen)
+
+
+def advance(scheme: Scheme, i: Array, x: Array, a: Array, noise: Array) -> Array:
+    """The states [n, m] after step i."""
+    drift = apply(_row(scheme.A, i), x) + apply(_row(scheme.B, i), a)
+    if scheme.b is not None:
+        drift += _row(scheme.b, i)[:, None]
+    return x + (drift * scheme.problem.dt + noise)
+
+
+def _row(table: Array, i: Array) -> Array:
+    return (
+        table[0]
+        if len(table) == 1
+        else lax.dynamic_index_in_dim(table, i, keepdims=False, allow_negative_indices=False)
+    )
+
+
+def _chosen_noise(sigmas: Array, shares: Array, stream: Stream, episodes: Array) -> Array:
+    """sum_i sqrt(shares_i) s_i z_i [n, m], for the matrices `sigmas` [k, n, d, m] and `shares` [k, m]."""
+    k, _, d, _ = sigmas.shape
+    z = jnp.sqrt(jax.nn.relu(shares))[:, None] * normals(stream, episodes, k, d)
+    return jnp.stack([sigmas[i, :, j] * z[i, j][None] for i in range(k) for j in range(d)]).sum(0)
+
+
+class Loop(NamedTuple):
+    """The step under an affine policy: x' = x + change x + shift + dither z + noise."""
+
+    change: Array  # [steps, n, n]
+    shift: Array | None  # [steps, n, 1]
+    dither: Array | None  # [steps, n, k]
+
+
+def close_loop(scheme: Scheme, gains: Gains) -> Loop:
+    """Substitute the gains into the scheme."""
+    n, dt = scheme.problem.n, scheme.problem.dt
+    pushed = apply(scheme.B, gains.K)
+    shifts = ([pushed[..., n:]] if gains.K.shape[-1] > n else []) + ([] if scheme.b is None else [scheme.b[..., None]])
+    dither = None if gains.dither is None else dt * matmul(scheme.B, gains.dither)
+    return Loop(dt * (scheme.A + pushed[..., :n]), dt * sum(shifts[1:], shifts[0]) if shifts else None, dither)
+
+
+def affine_rollout(scheme: Scheme, loop: Loop, stream: Stream, episodes: Array) -> tuple[Array, Array | None, Array]:
+    """`rollout` with the policy folded into the step: the states, the dither's draws [steps, k, m] and the noise."""
+    problem = scheme.problem
+    noise = forcing = lax.optimization_barrier(free_noise(scheme, stream, episodes))
+    z = None
+    if loop.dither is not None:
+        z = normals(stream.branch(DITHER), episodes, problem.steps, problem.k)
+        forcing += apply(loop.dither, z)
+    if loop.shift is not None:
+        forcing += loop.shift
+
+    def step(x: Array, i: Array) -> tuple[Array, Array]:
+        return x + (apply(_row(loop.change, i), x) + _row(forcing, i)), x
+
+    return lax.scan(step, starts(scheme, stream, episodes), jnp.arange(problem.steps + 1))[1], z, noise
