@@ -4,6 +4,14 @@ from .analysis.identification.fit import IdentifiabilityWarning as Identifiabili
 from .analysis.logs.reader import read_log as read_log
 from .evaluation.cost import evaluate as evaluate
 from .evaluation.estimate import Estimate as Estimate
+from .learning import estimators as estimators
+from .learning import exploration as exploration
+from .learning import schedules as schedules
+from .learning.learner import Learner as Learner
+from .learning.learner import gls as gls
+from .learning.learner import pege as pege
+from .learning.loop import learn as learn
+from .learning.result import Result as Result
 from .model import marks as marks
 from .model import penalties as penalties
 from .model.cost import Cost as Cost
@@ -24,5 +32,6 @@ from .planning.planner import Planner as Planner
 from .planning.riccati_equation import riccati as riccati
 from .simulation.paths import Paths as Paths
 from .simulation.paths import simulate as simulate
+from .studies.runner import study as study
 
 __version__: str

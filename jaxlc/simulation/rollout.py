@@ -34,16 +34,23 @@ def tile_size(problem: Problem, episodes: int) -> int:
     return min(episodes, 1 << max(most, 1).bit_length() - 1)
 
 
-def rollout(scheme: Scheme, policy: Policy, stream: Stream, episodes: Array) -> Tile:
+def rollout(scheme: Scheme, policy: Policy | Gains, stream: Stream, episodes: Array) -> Tile:
     """Simulate the `episodes` [m] of `stream`. An episode's noise depends on nothing but its number."""
     problem = scheme.problem
-    if policy.affine and scheme.sigma is not None:
+    if isinstance(policy, Policy) and policy.affine and scheme.sigma is not None:
         feedback = policy.feedback
-        K = gain_table(feedback, jnp.asarray(problem.times[:-1]), feedback.offset is not None)
-        x, _, noise = affine_rollout(scheme, close_loop(scheme, Gains(K)), stream, episodes)
-        a = apply(K[..., : problem.n], x[:-1])
-        return Tile(x, a if feedback.offset is None else a + K[..., -1:], noise)
+        policy = Gains(gain_table(feedback, jnp.asarray(problem.times[:-1]), feedback.offset is not None))
+    if isinstance(policy, Gains):
+        x, z, noise = affine_rollout(scheme, close_loop(scheme, policy), stream, episodes)
+        a = apply(policy.K[..., : problem.n], x[:-1])
+        if policy.K.shape[-1] > problem.n:
+            a += policy.K[..., -1:]
+        return Tile(x, a if z is None or policy.dither is None else a + apply(policy.dither, z), noise)
+    return _feedback_rollout(scheme, policy, stream, episodes)
 
+
+def _feedback_rollout(scheme: Scheme, policy: Policy, stream: Stream, episodes: Array) -> Tile:
+    problem = scheme.problem
     x0, sigmas = starts(scheme, stream, episodes), problem.dynamics.sigma
     dither = (
         normals(stream.branch(DITHER), episodes, problem.steps, problem.k) if isinstance(policy, Dithered) else None

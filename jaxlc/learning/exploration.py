@@ -1,0 +1,128 @@
+"""What a learner plays, given its estimate. Whatever exploring costs is counted in the regret."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlc.learning.state import State
+from jaxlc.model import validation as check
+from jaxlc.model.policies import Dithered, Plan, Policy
+from jaxlc.numerics.dense import matmul, psd_factor
+from jaxlc.numerics.random import Stream, counters
+
+__all__ = ["Cautious", "Dither", "Exploration", "Greedy", "Phased", "Thompson"]
+
+PlanFor = Callable[[Array], Plan]
+
+
+class Exploration(eqx.Module):
+    """Subclass this and write `policy`."""
+
+    @abc.abstractmethod
+    def policy(self, state: State, plan: PlanFor, ridge: Array, key: Array) -> Policy:
+        """The policy for the next phase.
+
+        Args:
+            state: what the learner knows.
+            plan: gives the optimal policy of a model theta [n, n + k].
+            ridge: the estimator's, for `state.uncertainty(ridge)`.
+            key: fresh in every phase.
+        """
+
+    def batches(self, scheduled: Iterator[int]) -> Iterator[int]:
+        """The phases' sizes, given the schedule's."""
+        return scheduled
+
+
+class Greedy(Exploration):
+    """No exploration: play the optimal policy of the estimate."""
+
+    def policy(self, state: State, plan: PlanFor, ridge: Array, key: Array) -> Policy:
+        return plan(state.theta)
+
+
+def _price_scale(scale: Array | None, state: State, default: float) -> Array:
+    return default * state.scales.price if scale is None else check.conform("scale", scale, (state.problem.k,))
+
+
+class Dither(Exploration):
+    """Perturb the price B'Y at every step by normal noise of size `scale / (1 + episodes so far)^decay`.
+
+    Args:
+        scale: a number, or one for each action. By default it follows the problem's units.
+        decay: 1/4 gives square-root regret when nothing else explores. At a kink dither costs more, and 1/2 is better.
+    """
+
+    scale: Array | None
+    decay: Array
+
+    def __init__(self, scale: Any = None, decay: Any = 0.25) -> None:
+        self.scale = None if scale is None else check.positive("scale", scale, zero=True)
+        self.decay = check.scalar("decay", check.positive("decay", decay, zero=True))
+
+    def policy(self, state: State, plan: PlanFor, ridge: Array, key: Array) -> Policy:
+        scale = _price_scale(self.scale, state, 0.5) / (1 + state.episodes) ** self.decay
+        return Dithered(plan(state.theta), jnp.diag(scale), Stream.of(key))
+
+
+class Thompson(Exploration):
+    """Play the optimal policy of one model a phase, drawn from the Gaussian posterior with its spread times `scale`."""
+
+    scale: Array
+
+    def __init__(self, scale: Any = 1.0) -> None:
+        self.scale = check.scalar("scale", check.positive("scale", scale, zero=True))
+
+    def policy(self, state: State, plan: PlanFor, ridge: Array, key: Array) -> Policy:
+        z = Stream.of(key).normal(counters(state.guess.shape), 0)
+        error = matmul(matmul(psd_factor(state.scales.noise), z), psd_factor(state.uncertainty(ridge)).T)
+        return plan(state.theta + self.scale * error)
+
+
+class Phased(Exploration):
+    """Phased exploration with greedy exploitation (Szpruch, Treetanthiploet and Zhang, arXiv:2112.10264).
+
+    Each greedy batch of the schedule follows a phase of `episodes` that only explore: they ignore the state and
+    answer a random price, of size `scale`, at every step. By default that size follows the problem's units.
+    """
+
+    scale: Array | None
+    episodes: int = eqx.field(static=True)
+
+    def __init__(self, scale: Any = None, episodes: int = 1) -> None:
+        self.scale = None if scale is None else check.positive("scale", scale)
+        self.episodes = check.count("episodes", episodes)
+
+    def batches(self, scheduled: Iterator[int]) -> Iterator[int]:
+        for size in scheduled:
+            yield self.episodes
+            yield size
+
+    def policy(self, state: State, plan: PlanFor, ridge: Array, key: Array) -> Policy:
+        greedy = (state.phase % 2).astype(float)
+        scale = (1 - greedy) * _price_scale(self.scale, state, 1.0)
+        return Dithered(plan(state.theta), jnp.diag(scale), Stream.of(key), greedy * jnp.eye(state.problem.k))
+
+
+class Cautious(Exploration):
+    """Probe the actions whose effect is still uncertain, and lean on the plan only as far as that effect is known."""
+
+    probe: Array
+    caution: Array
+
+    def __init__(self, probe: Any = 1.0, caution: Any = 1.0) -> None:
+        self.probe = check.scalar("probe", check.positive("probe", probe, zero=True))
+        self.caution = check.scalar("caution", check.positive("caution", caution, zero=True))
+
+    def policy(self, state: State, plan: PlanFor, ridge: Array, key: Array) -> Policy:
+        n, scales = state.problem.n, state.scales
+        root = jnp.sqrt(scales.ridge[n:])
+        left = root[:, None] * state.uncertainty(scales.ridge)[n:, n:] * root[None, :]
+        scale = self.probe * scales.price[:, None] * psd_factor(left)
+        return Dithered(plan(state.theta), scale, Stream.of(key))

@@ -1,0 +1,138 @@
+"""The side of a run that knows the truth: it plays a learner's policy on the true system, and scores it."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxlc.evaluation.affine import affine_gap
+from jaxlc.learning.course import Course
+from jaxlc.learning.learner import Learner
+from jaxlc.model.policies import Dithered, Plan, Policy
+from jaxlc.model.problem import Problem
+from jaxlc.model.quadratic import tabulated
+from jaxlc.numerics.dense import apply, matmul
+from jaxlc.numerics.lanes import solve_one
+from jaxlc.numerics.mesh import Mesh
+from jaxlc.numerics.random import Stream, key_or_default
+from jaxlc.planning.dispatch import default_planner
+from jaxlc.planning.lq import LQPlan, LQPlanner
+from jaxlc.simulation.collapsed_engine import collapsed_statistics
+from jaxlc.simulation.gains import Gains, gain_table
+from jaxlc.simulation.path_engine import MAX_BATCH, path_statistics
+from jaxlc.simulation.rollout import tile_size
+from jaxlc.simulation.scheme import Scheme
+from jaxlc.simulation.statistics import Mismatch, Screen, Statistics
+
+_COLLAPSE_FROM = 4  # episodes a phase, for each state, from which the collapsed engine is the faster
+
+
+class Optimum(NamedTuple):
+    """The true system's plan, and the gap that the learner's planner leaves even when it knows the truth."""
+
+    plan: Plan
+    floor: Array
+
+
+@jax.jit
+def optimum_of(problem: Problem, learner: Learner) -> Optimum:
+    """What gaps are measured against. It depends on no run's key, so a study needs it once."""
+    planner, key = learner.planner_for(problem), key_or_default(None)
+    if isinstance(planner, LQPlanner):
+        return Optimum(planner.for_learning().solve(problem, key), jnp.zeros(()))
+    exact = default_planner(problem)
+    best = exact if isinstance(exact, LQPlanner) else planner.reference() or planner
+    plan, own = best.solve(problem, jax.random.fold_in(key, 1)), planner.for_learning().solve(problem, key)
+    return Optimum(plan, gap_of(problem, plan, own, Stream.of(key)))
+
+
+def is_affine(problem: Problem, policy: Policy) -> bool:
+    """Whether the problem is LQ and the policy affine, dither aside."""
+    core = policy.plan if isinstance(policy, Dithered) else policy
+    return core.affine and problem.cost.quadratic and not problem.dynamics.controlled
+
+
+def _gains(problem: Problem, policy: Policy, mesh: Mesh) -> Gains:
+    """The tables of a policy that `is_affine`, on the mesh."""
+    times = problem.horizon * mesh.nodes
+    if isinstance(policy, LQPlan) and policy.mesh == mesh:
+        return Gains(policy.gains)
+    if not isinstance(policy, Dithered):
+        feedback = policy.feedback
+        return Gains(gain_table(feedback, times, problem.has_offset or feedback.offset is not None))
+    K = _gains(problem, policy.plan, mesh).K
+    form = tabulated(problem, times, K.shape[-1] > problem.n)
+    response = -jax.vmap(solve_one, (0, None))(form.R, jnp.eye(problem.k))
+    if policy.trust is not None:
+        priced = K if form.N is None else K - matmul(response, form.N.mT)
+        K = K + apply(matmul(response, matmul(jnp.eye(problem.k)[None] - policy.trust[None], form.R)), priced)
+    return Gains(K, matmul(response, policy.scale[None]))
+
+
+def gap_of(problem: Problem, optimal: Plan, policy: Policy, stream: Stream) -> Array:
+    """J(policy) - J*: exact for an affine policy on an LQ problem, and else the mean advantage on fresh episodes."""
+    if isinstance(optimal, LQPlan) and is_affine(problem, policy):
+        return affine_gap(problem, optimal.mesh, optimal.gains, _gains(problem, policy, optimal.mesh))
+    from jaxlc.evaluation.monte_carlo import sampled_gap
+
+    return sampled_gap(problem, optimal, policy, stream)
+
+
+def with_engine(course: Course, problem: Problem, affine: bool, screened: bool) -> Course:
+    """`course` with the engine that it asks for, if that is valid, or with the faster valid one for "auto"."""
+    obstacles = {
+        "the problem has jumps": problem.dynamics.jumps is not None,
+        "the policy is not affine": not affine,
+        "the estimator screens single steps": screened,
+    }
+    obstacle = next((reason for reason, holds in obstacles.items() if holds), None)
+    if course.engine == "collapsed" and obstacle:
+        raise ValueError(f"engine='collapsed' needs an affine policy and Gaussian noise, but {obstacle}: use 'paths'")
+    engine = course.engine
+    if engine == "auto":
+        large = sum(course.batches) >= _COLLAPSE_FROM * problem.n * len(course.batches)
+        engine = "collapsed" if large and not obstacle else "paths"
+    if engine == "paths" and max(course.batches) > MAX_BATCH:
+        raise ValueError(
+            f"episodes makes a phase of {max(course.batches):,}, but the path engine plays at most {MAX_BATCH:,} in one"
+            + (f", and {obstacle}" if obstacle else ": use engine='collapsed'")
+        )
+    return dataclasses.replace(course, engine=engine)
+
+
+def batch_sizes(course: Course) -> tuple[np.ndarray, np.ndarray]:
+    """The phases' sizes as floats, and as the path engine counts them."""
+    sizes = np.array(course.batches, np.int64)
+    return sizes.astype(np.float64), np.minimum(sizes, MAX_BATCH).astype(np.uint32)
+
+
+def play(
+    course: Course,
+    truth: Scheme,
+    model: Scheme,
+    optimal: Plan,
+    policy: Policy,
+    screen: Screen | None,
+    stream: Stream,
+    batch: tuple[Array, Array],
+) -> Statistics:
+    """The statistics of one of the `batch_sizes` of episodes on the true system, with residuals against `model`."""
+    problem, mismatch = truth.problem, Mismatch.of(truth, model)
+    played: Policy | Gains = policy
+    if isinstance(optimal, LQPlan) and is_affine(problem, policy):
+        played = _gains(problem, policy, optimal.mesh).at(optimal.mesh.grid)
+        if course.engine == "collapsed":
+            return collapsed_statistics(truth, played, mismatch, stream, batch[0])
+    return path_statistics(truth, played, mismatch, screen, stream, batch[1], _tile(problem, course.batches))
+
+
+def _tile(problem: Problem, batches: tuple[int, ...]) -> int:
+    """The tile that wastes least: a small one pays more for each step, and a large one pads the small phases."""
+    sizes, largest = np.array(batches, np.int64), tile_size(problem, MAX_BATCH)
+    tiles = [1 << power for power in range(largest.bit_length())]
+    return min(tiles, key=lambda tile: int((-(-sizes // tile)).sum()) * (tile + 48 / problem.n**0.5))

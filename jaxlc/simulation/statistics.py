@@ -1,0 +1,104 @@
+"""The sums that least squares needs, from observed steps or from the per-step moments of an affine policy."""
+
+from __future__ import annotations
+
+import abc
+from typing import NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlc.numerics.dense import apply, einsum, matmul
+from jaxlc.numerics.lanes import product, stored, transpose
+from jaxlc.simulation.gains import Gains
+from jaxlc.simulation.scheme import Scheme
+
+
+class Statistics(NamedTuple):
+    """Sums over episodes and steps, with Z = (x, a) and the residual r = dX - (A x + B a + b) dt of a model.
+
+    Residuals keep the digits that raw increments would lose: the best fit is the model plus (gram^-1 cross)'.
+    """
+
+    gram: Array  # sum Z Z' dt, [p, p]
+    cross: Array  # sum Z r', [p, n]
+
+    def moved(self, change: Array) -> Statistics:
+        """The same data against the model plus `change` [n, n + k]."""
+        return Statistics(self.gram, self.cross - matmul(self.gram[:, : change.shape[1]], change.T))
+
+
+class Screen(eqx.Module):
+    """Rewrites each step's regressors and residual before they are summed, say to set outliers aside."""
+
+    @abc.abstractmethod
+    def __call__(self, z: Array, residual: Array) -> tuple[Array, Array]:
+        """From z [steps, n + k, m] and residual [steps, n, m], the same, with any further regressors after z."""
+
+
+def summed(z: Array, residual: Array, dt: Array, screen: Screen | None, played: Array | None = None) -> Statistics:
+    """The statistics of z [steps, n + k, m] and residual [steps, n, m], over the episodes that were `played` [m]."""
+    if screen is not None:
+        z, residual = screen(z, residual)
+    both, p = masked(jnp.concatenate([z, residual], axis=1), played), z.shape[1]
+    sums = einsum("tim,tjm->ij", both[:, :p], both) if z.shape[-1] < 32 else step_sums(both, p).sum(0)
+    return Statistics(sums[:, :p] * dt, sums[:, p:])
+
+
+def masked(columns: Array, played: Array | None) -> Array:
+    """`columns` [steps, ., m], with zeros for the episodes that only pad a tile."""
+    return columns if played is None else jnp.where(played[None, None, :], columns, 0.0)
+
+
+def step_sums(columns: Array, rows: int) -> Array:
+    """For each step, the sums over episodes of the first `rows` rows of `columns` [steps, ., m] times every row."""
+    return einsum("tim,tjm->tij", columns[:, :rows], columns)
+
+
+def residuals(model: Scheme, x: Array, a: Array) -> tuple[Array, Array]:
+    """Z and the model's residuals, for observed states x [steps + 1, n, m] and actions a [steps, k, m]."""
+    drift = apply(model.A, x[:-1]) + apply(model.B, a)
+    if model.b is not None:
+        drift += model.b[..., None]
+    return jnp.concatenate([x[:-1], a], axis=1), (x[1:] - x[:-1]) - drift * model.problem.dt
+
+
+class Mismatch(NamedTuple):
+    """The true step less the model's, so that a simulated residual is `slope Z + offset + noise`, with no cancellation."""
+
+    slope: Array  # [n, n + k]
+    offset: Array | None  # [steps, n, 1]. b is known, but under the exact scheme its effect depends on A
+
+    @classmethod
+    def of(cls, truth: Scheme, model: Scheme) -> Mismatch:
+        dt = truth.problem.dt
+        slope = dt * jnp.concatenate([truth.A[0] - model.A[0], truth.B[0] - model.B[0]], axis=1)
+        if truth.b is None or model.b is None or truth.average is None:
+            return cls(slope, None)
+        return cls(slope, dt * (truth.b - model.b)[..., None])
+
+
+def action_map(gains: Gains, n: int, constant: bool) -> Array:
+    """E [steps, k, q] with a = E v, where v is x, then 1 if `constant`, then the dither's draws."""
+    parts = [jnp.pad(gains.K, ((0, 0), (0, 0), (0, n + constant - gains.K.shape[-1])))]
+    parts += [] if gains.dither is None else [gains.dither]
+    steps = max(map(len, parts))
+    return jnp.concatenate([jnp.broadcast_to(part, (steps, *part.shape[1:])) for part in parts], axis=-1)
+
+
+def expanded(moments: Array, actions: Array) -> Array:
+    """sum Z (Z, w)' [n + k, 2n + k] from each step's sum v (v, w)' [steps, q, q + n]; all in lanes.
+
+    `actions` is the `action_map`. Applying the gains after summing over episodes halves the work for each path.
+    """
+    q = moments.shape[1]
+    n = moments.shape[2] - q
+    rows = stored(jnp.concatenate([moments[:, :n], product(actions, moments)], axis=1))
+    return jnp.concatenate([rows[:, :, :n], product(rows[:, :, :q], transpose(actions)), rows[:, :, q:]], axis=2).sum(0)
+
+
+def from_noise(sums: Array, slope: Array, dt: Array) -> Statistics:
+    """Statistics from sum Z (Z, w)', where the residual is `slope Z + w`."""
+    square = sums[:, : len(sums)]
+    return Statistics(square * dt, sums[:, len(sums) :] + matmul(square, slope.T))
