@@ -1,3 +1,4 @@
+from . import analysis as analysis
 from .analysis.identification.estimator import identify as identify
 from .analysis.identification.fit import Fit as Fit
 from .analysis.identification.fit import IdentifiabilityWarning as IdentifiabilityWarning
@@ -26,6 +27,7 @@ from .model.policies import Policy as Policy
 from .model.problem import Gaussian as Gaussian
 from .model.problem import Problem as Problem
 from .planning.dispatch import plan as plan
+from .planning.grid import GridPlanner as GridPlanner
 from .planning.lq import LQPlan as LQPlan
 from .planning.lq import LQPlanner as LQPlanner
 from .planning.planner import Planner as Planner

@@ -6,6 +6,8 @@ import abc
 from typing import Any, Self
 
 import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxlc.model import validation as check
@@ -28,6 +30,10 @@ class Jumps(eqx.Module):
     def covariance(self) -> Array:
         """Cov(L_1), of shape [n, n]."""
 
+    @abc.abstractmethod
+    def atoms(self, count: int) -> tuple[Array, Array]:
+        """Sizes [n, m] and arrival rates [m] that stand in for the Levy measure; see `Marks.atoms`."""
+
 
 class CompoundPoisson(Jumps):
     """Jumps that arrive at `rate` with independent `marks`, less their mean `rate * E[mark] * t`."""
@@ -42,6 +48,10 @@ class CompoundPoisson(Jumps):
     def covariance(self) -> Array:
         mean, cov = self.marks.moments()
         return self.rate * (cov + mean[:, None] * mean[None, :])
+
+    def atoms(self, count: int) -> tuple[Array, Array]:
+        sizes, probs = self.marks.atoms(count)
+        return sizes, self.rate * probs
 
 
 class VarianceGamma(Jumps):
@@ -58,3 +68,11 @@ class VarianceGamma(Jumps):
     def covariance(self) -> Array:
         theta, cov = self.marks.moments()
         return cov + self.nu * theta[:, None] * theta[None, :]
+
+    def atoms(self, count: int) -> tuple[Array, Array]:
+        # The clock jumps by nu s at the rate exp(-s) / (nu s) ds, and L then by N(theta nu s, cov nu s).
+        s, weights = np.polynomial.laguerre.laggauss(6)
+        sizes, probs = self.marks.atoms(count // 2)
+        theta, clock = self.marks.moments()[0][:, None, None], (self.nu * s)[None, :, None]
+        sizes = theta * clock + (sizes[:, None, :] - theta) * jnp.sqrt(clock)
+        return sizes.reshape(len(sizes), -1), ((weights / (self.nu * s))[:, None] * probs[None, :]).ravel()

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import gammaln
+from jax.scipy.special import gammaln, ndtr
 
 from jaxlc.model import validation as check
 from jaxlc.model.functions import Function, replace
@@ -42,6 +42,22 @@ class Marks(eqx.Module):
     def sample(self, stream: Stream, index: Array) -> Array:
         """Draws [n, m], one for each of the counters `index` [m]."""
 
+    def atoms(self, count: int) -> tuple[Array, Array]:
+        """Values [n, m] and probabilities [m] that stand in for the law, as well as `count` quadrature nodes would.
+
+        They are the same at every call. Unless a law knows better, they are a sample.
+        """
+        size = 16 * count
+        return self.sample(Stream.of(jax.random.key(0)), counters((size,))), jnp.full(size, 1 / size)
+
+
+def _normal_lattice(n: int, count: int) -> tuple[Array, Array]:
+    """The trapezoid rule for N(0, I) in R^n, on about `count` nodes within 5.2 of the origin on each axis."""
+    axis = np.linspace(-5.2, 5.2, max(round(count ** (1 / n)), 9))
+    nodes = np.stack(np.meshgrid(*[axis] * n)).reshape(n, -1)
+    density = np.exp(-(nodes**2).sum(0) / 2)
+    return jnp.asarray(nodes), jnp.asarray(density / density.sum())
+
 
 class _Moments(Marks):
     """A law that is given with its mean and covariance."""
@@ -70,6 +86,10 @@ class Normal(_Moments):
     def sample(self, stream: Stream, index: Array) -> Array:
         z = stream.normal(index[None, :], counters((len(self.mean), 1)))
         return self.mean[:, None] + apply(psd_factor(self.cov), z)
+
+    def atoms(self, count: int) -> tuple[Array, Array]:
+        z, probs = _normal_lattice(len(self.mean), count)
+        return self.mean[:, None] + apply(psd_factor(self.cov), z), probs
 
 
 class Custom(_Moments):
@@ -108,6 +128,10 @@ class _Independent(Marks):
     def sample(self, stream: Stream, index: Array) -> Array:
         u = stream.uniform(index[None, :], counters((self.size or 1, 1)))
         return jax.vmap(self.quantile, in_axes=1, out_axes=1)(u)
+
+    def atoms(self, count: int) -> tuple[Array, Array]:
+        z, probs = _normal_lattice(self.size or 1, count)
+        return jax.vmap(self.quantile, in_axes=1, out_axes=1)(ndtr(z)), probs
 
     @abc.abstractmethod
     def quantile(self, u: Array) -> Array:
@@ -212,3 +236,6 @@ class Discrete(Marks):
         method = "compare_all" if len(self.probs) <= 32 else "scan"
         atom = jnp.searchsorted(jnp.cumsum(self.probs), stream.uniform(index, 0) * self.probs.sum(), method=method)
         return jnp.take(self.values.T, atom, axis=1, mode="clip")
+
+    def atoms(self, count: int) -> tuple[Array, Array]:
+        return jnp.asarray(self.values.T), jnp.asarray(self.probs)

@@ -1,0 +1,145 @@
+"""Choosing the frame: plan coarsely, see where that plan takes the state, and repeat.
+
+Every length here comes from the problem, so the frame follows any change of units.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxlc.model.dynamics import ControlledDiffusion
+from jaxlc.model.functions import along
+from jaxlc.model.problem import Problem
+from jaxlc.numerics.dense import apply, einsum, matmul, psd_factor
+from jaxlc.planning.grid.frame import Frame, axes
+from jaxlc.planning.grid.mesh import Mesh
+from jaxlc.planning.grid.sweep import Noise, Pace, Slices, sweep
+
+_SLICES = 16
+_PATHS = 65  # the first has no noise, and the others come in opposite pairs
+_DRAWS = 61  # steps before the noise repeats
+_GAIN_ERROR = 0.15  # of each path's actuators, which gives a plan room on both sides even without noise
+_TRAVEL = 0.1  # the least spread, as a fraction of how far the centre strays
+
+
+class Domain(NamedTuple):
+    """Where the state goes, and when the plan changes."""
+
+    clock: Array  # [slices + 1], from 0 to 1; see `_times`
+    centres: Array  # [slices + 1, n]
+    spread: Array  # [n, n], a covariance about the centre
+
+    def frame(self, problem: Problem, slices: int, diffusion: Array) -> Frame:
+        """A frame with this many slices, whose axes make sigma sigma' + `diffusion` diagonal on average."""
+        knots = jnp.linspace(0, 1, len(self.clock))
+        times = _times(problem, jnp.interp(jnp.linspace(0, 1, slices + 1), knots, self.clock))
+        centres = _resample(times, _times(problem, self.clock), self.centres)
+        mean = jax.vmap(problem.dynamics.diffusion_covariance)(times).mean(0)
+        return Frame(times, centres, *axes(self.spread, mean + diffusion))
+
+
+def _times(problem: Problem, clock: Array) -> Array:
+    """The times of a clock that slows down towards the horizon, where a large terminal weight changes Y fastest."""
+    return problem.horizon * (1 - (1 - clock) ** 2 * (1 + clock))
+
+
+def _resample(wanted: Array, known: Array, rows: Array) -> Array:
+    share = (wanted[:, None] - known[None, :-1]) / jnp.maximum(jnp.diff(known), 1e-30)[None, :]
+    return rows[:1] + matmul(jnp.clip(share, 0.0, 1.0), jnp.diff(rows, axis=0))
+
+
+def find_domain(problem: Problem, mesh: Mesh, passes: int, pace: Pace) -> Domain:
+    """The domain after `passes` coarse plans on `mesh`, in which jumps count as diffusion."""
+    jumps = problem.dynamics.jumps
+    noise = Noise(None, jnp.zeros((problem.n, problem.n)) if jumps is None else jumps.covariance())
+
+    def improve(domain: Domain, _: None) -> tuple[Domain, None]:
+        frame = domain.frame(problem, _SLICES, noise.covariance)
+        slices = sweep(problem, mesh, frame, noise, pace, valued=False)[1]
+        better = _observed(problem, mesh, frame, slices, domain)
+        finite = jnp.isfinite(better.centres.sum() + better.spread.sum() + better.clock.sum())
+        return jax.tree.map(lambda new, old: jnp.where(finite, new, old), better, domain), None
+
+    return lax.scan(improve, _first_guess(problem), length=passes)[0]
+
+
+def _first_guess(problem: Problem) -> Domain:
+    """The start, carried along with the target. Too narrow is safer than too wide, since tables extend linearly."""
+    dynamics, clock = problem.dynamics, jnp.linspace(0, 1, _SLICES + 1)
+    times, (x0, start) = _times(problem, clock), problem.start_moments()
+    target = jnp.zeros((1, problem.n)) if problem.cost.target is None else along(problem.cost.target, times)
+    centres = jnp.broadcast_to(x0[None] + target - target[:1], (_SLICES + 1, problem.n))
+    rate = jax.vmap(dynamics.covariance)(times).mean(0)
+    if isinstance(dynamics.sigma, ControlledDiffusion):
+        factors = dynamics.sigma.at(times[0], x0[:, None])
+        rate += einsum("kidm,kjdm->ij", factors, factors) / problem.k
+    A = jnp.abs(along(dynamics.A, times)).mean(0)
+    memory = 1 / (1 / problem.horizon + jnp.sqrt((A * A.T).sum()))
+    variances = jnp.diagonal(start + memory * rate) + ((x0 - target[0]) / 3) ** 2
+    for _ in range(problem.n - 1):  # A passes a spread on to the states that have none of their own
+        variances += matmul((memory * A) ** 2, variances) / 4
+    return Domain(clock, centres, jnp.diag(jnp.where(variances > 0, variances, 1.0)))
+
+
+def _observed(problem: Problem, mesh: Mesh, frame: Frame, slices: Slices, old: Domain) -> Domain:
+    """The domain of paths that follow a sweep's velocities."""
+    z = _paths(problem, mesh, frame, slices)
+    centres = frame.centres + matmul(z[:, :, 0], frame.basis.T)
+    shares = jnp.diff(frame.times) / problem.horizon
+    spread = _robust_covariance(z[1:, :, 1:] - z[1:, :, :1], shares)
+    spread = matmul(matmul(frame.basis, spread), frame.basis.T)
+    if (jumps := problem.dynamics.jumps) is not None:  # a rare jump, too, should land on the grid
+        spread += jumps.covariance() / jnp.maximum(jumps.atoms(1)[1].sum(), 1e-30) / 36
+    strayed = centres - matmul(shares, centres[1:])[None]
+    least = (_TRAVEL * jnp.abs(strayed).max(0)) ** 2 + (1e-5 * centres[0]) ** 2
+    spread += jnp.diag(jnp.maximum(least - jnp.diagonal(spread), 0.0))
+    # A state that nothing moves keeps its old scale.
+    still = jnp.diagonal(spread) < 1e-8 * jnp.diagonal(old.spread)
+    spread += jnp.diag(jnp.where(still, jnp.diagonal(old.spread), 0.0))
+
+    def size(tables: Array) -> Array:
+        return jnp.sqrt(matmul((tables**2).sum(1), mesh.weights))
+
+    sizes = size(slices.Y)
+    change = size(jnp.diff(slices.Y, axis=0)) / (sizes[1:] + sizes[:-1] + matmul(shares, sizes[:-1]) + 1e-30)
+    change += jnp.linalg.norm(matmul(jnp.diff(centres, axis=0), frame.inverse.T), axis=1) / 8
+    effort = jnp.diff(old.clock) + change / jnp.maximum(change.sum(), 2.0)
+    effort = jnp.concatenate([jnp.zeros(1), jnp.cumsum(effort)]) / effort.sum()
+    clock = _resample(jnp.linspace(0, 1, _SLICES + 1), effort, old.clock[:, None])[:, 0].at[-1].set(1.0)
+    return Domain(clock, _resample(_times(problem, clock), frame.times, centres), spread)
+
+
+def _paths(problem: Problem, mesh: Mesh, frame: Frame, slices: Slices) -> Array:
+    """Paths [slices + 1, n, _PATHS] in the grid's coordinates, under Gaussian noise that is the same at every call."""
+    half = np.random.default_rng(0).standard_normal((_DRAWS + 2, problem.n, _PATHS // 2))
+    draws = jnp.asarray(np.concatenate([0 * half[..., :1], half, -half], axis=-1))
+    x0, start = problem.start_moments()
+    factors = jax.vmap(psd_factor)(jnp.concatenate([frame.standard(start)[None], slices.covariance]))
+    z = apply(frame.inverse, (x0 - frame.centres[0])[:, None]) + apply(factors[0], draws[-1])
+
+    def cross(carry: tuple[Array, Array], piece: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
+        velocity, push, factor, steps, length = piece
+        dt, error = length / steps.astype(float), _GAIN_ERROR * push[:, None] * draws[-2, :1]
+
+        def step(index: Array, z: Array) -> Array:
+            return z + dt * (mesh.read(velocity, z) + error) + jnp.sqrt(dt) * apply(factor, draws[index % _DRAWS])
+
+        z = lax.fori_loop(carry[1], carry[1] + steps, step, carry[0])
+        return (z, carry[1] + steps), z
+
+    pieces = (slices.velocity, slices.push, factors[1:], slices.steps, jnp.diff(frame.times))
+    return jnp.concatenate([z[None], lax.scan(cross, (z, jnp.int32(0)), pieces)[1]])
+
+
+def _robust_covariance(deviations: Array, shares: Array) -> Array:
+    """The time average of the covariance of deviations [slices, n, m], in which runaway paths count for little."""
+    distance = jnp.linalg.norm(deviations, axis=1) + 1e-15
+    moving = jnp.where(distance.max(1) > 1e-3 * distance.min(1).max(), shares, 0.0)
+    typical = jnp.exp(matmul(moving, jnp.log(distance).mean(1)) / moving.sum())
+    clipped = deviations * jnp.minimum(1.0, 4 * typical / distance)[:, None, :]
+    return einsum("s,sim,sjm->ij", shares, clipped, clipped) / deviations.shape[-1]

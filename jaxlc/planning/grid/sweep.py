@@ -1,0 +1,137 @@
+"""Dynamic programming from the horizon back to time 0, alternating the noise and the controlled drift.
+
+The noise acts between the drift's steps, for half of each neighbour's length (Strang's splitting), so the error is
+of second order in time. Each slice of the frame is cut into as many steps as the closed loop's speed asks for.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxlc.model.dynamics import ControlledDiffusion
+from jaxlc.model.functions import at, varies
+from jaxlc.model.problem import Problem
+from jaxlc.numerics.dense import apply, einsum, inner, matmul
+from jaxlc.planning.grid.diffusion import diffuse, local_change, stabilised
+from jaxlc.planning.grid.frame import Frame
+from jaxlc.planning.grid.jumps import JumpOperator
+from jaxlc.planning.grid.mesh import Mesh
+from jaxlc.planning.grid.transport import Fields, Motion, transport
+
+
+@dataclass(frozen=True)
+class Pace:
+    """A step lasts at most `courant` time constants of the closed loop, but a slice takes at most `most` steps."""
+
+    courant: float
+    most: int
+
+
+class Noise(NamedTuple):
+    """How the jumps enter: through an operator, and as a diffusion with this covariance [n, n]."""
+
+    jumps: JumpOperator | None
+    covariance: Array
+
+
+class Slices(NamedTuple):
+    """A sweep's record. Y is at the frame's times; the rest describe its slices. All is in the grid's coordinates."""
+
+    Y: Array  # [slices + 1, n, nodes]
+    velocity: Array  # [slices, n, nodes]
+    push: Array  # [slices, n], the action's part in the velocity at the centre
+    covariance: Array  # [slices, n, n], of the diffusion
+    steps: Array  # [slices]
+
+
+class _State(NamedTuple):
+    fields: Fields  # which still owe the noise of half the last step
+    motion: Motion
+    length: Array  # of the last step
+
+
+def action_covariances(sigma: ControlledDiffusion, frame: Frame, t: Array, x: Array) -> Array:
+    """Each action's covariance [k, n, n, m] in the grid's coordinates, at the columns x."""
+    factors = einsum("ij,kjdm->kidm", frame.inverse, sigma.at(t, x))
+    covariances = (factors[:, :, None] * factors[:, None, :]).sum(3)
+    return jnp.broadcast_to(covariances, (*covariances.shape[:3], x.shape[1]))
+
+
+def sweep(problem: Problem, mesh: Mesh, frame: Frame, noise: Noise, pace: Pace, valued: bool) -> tuple[Fields, Slices]:
+    """The fields at time 0, with V only if `valued`, and the record of every slice."""
+    dynamics, z, weights = problem.dynamics, jnp.asarray(mesh.nodes), jnp.asarray(mesh.weights)
+    sigma = dynamics.sigma if isinstance(dynamics.sigma, ControlledDiffusion) else None
+
+    def covariance(t: Array) -> Array:
+        return frame.standard(dynamics.diffusion_covariance(t) + noise.covariance)
+
+    def chosen(t: Array, centre: Array, action: Array, z: Array = z) -> Array:
+        assert sigma is not None
+        return (action[:, None, None] * action_covariances(sigma, frame, t, frame.states(centre, z))).sum(0)
+
+    def spread(fields: Fields, t: Array, centre: Array, action: Array, duration: Array) -> Fields:
+        """The fields' means after `duration` of noise."""
+        if sigma is not None:
+            local, back = jax.vjp(lambda z: duration * chosen(t, centre, action, z), z)
+            change = jax.tree.map(lambda table: local_change(mesh, table, local), fields)
+            change = change._replace(Y=change.Y + back(mesh.gradient(fields.Y) / 2)[0])
+            fields = jax.tree.map(lambda table, more: table + stabilised(mesh, more, local), fields, change)
+        if (jumps := noise.jumps) is not None:
+            fields = jax.tree.map(lambda table: jumps.advance(table, duration), fields)
+        if sigma is not None and dynamics.jumps is None:
+            return fields
+        return jax.tree.map(
+            lambda table: diffuse(mesh, table, duration * covariance(t), varies(dynamics.sigma)), fields
+        )
+
+    def speed(t: Array, motion: Motion) -> Array:
+        """One over the shortest time constant: the mean pull of the feedback, plus A's spectral radius or so."""
+        A = apply(frame.inverse, apply(at(dynamics.A, t), frame.basis))
+        pull = jnp.abs((inner(motion.push, z) * weights).sum()) / float(mesh.weights @ mesh.nodes[0] ** 2)
+        fastest = pull + 2 * (apply(A, A) ** 2).sum() ** 0.25
+        if sigma is not None:  # this noise is of first order in time
+            fastest = 8 * jnp.maximum(fastest, 8 / problem.horizon)
+        return fastest if noise.jumps is None else jnp.maximum(fastest, noise.jumps.rate)
+
+    def cross(state: _State, piece: tuple[Array, Array, Array, Array]) -> tuple[_State, Slices]:
+        start, end, first, last = piece
+        course = (last - first) / jnp.where(end > start, end - start, 1.0)
+        current = -matmul(frame.inverse, course) - (0.0 if noise.jumps is None else noise.jumps.drift)
+
+        def step(carry: tuple[_State, Array, Array, Array]) -> tuple[_State, Array, Array, Array]:
+            state, left, taken, kept = carry
+            t, centre = start + left, first + left * course
+            wanted = jnp.nan_to_num(jnp.ceil(left * speed(t, state.motion) / pace.courant))
+            length = left / jnp.clip(wanted, 1.0, (pace.most - taken).astype(float))
+            both = state.length + length
+            fields = spread(state.fields, t, centre, state.motion.action, both / 2)
+            owed = state.length / jnp.where(both > 0, both, 1.0)
+            kept = jnp.where(taken == 0, state.fields.Y + owed * (fields.Y - state.fields.Y), kept)
+            t, centre, surcharge = t - length / 2, centre - length / 2 * course, jnp.zeros(())
+            if sigma is not None:
+                covariances = action_covariances(sigma, frame, t, frame.states(centre, z))
+                surcharge = (covariances * mesh.gradient(fields.Y)[None]).sum((1, 2)) / 2
+            where = {"t": t, "length": length, "centre": centre, "current": current, "surcharge": surcharge}
+            fields, motion = transport(problem, mesh, frame, fields, state.motion.price, **where)
+            return _State(fields, motion, length), left - length, taken + 1, kept
+
+        begun = (state, end - start, jnp.int32(0), state.fields.Y)
+        state, _, taken, kept = lax.while_loop(lambda carry: (carry[1] > 0) | (carry[2] == 0), step, begun)
+        motion, diffusion = state.motion, covariance(start)
+        if sigma is not None:
+            diffusion += matmul(chosen(start, first, motion.action), weights)
+        return state, Slices(kept, motion.velocity, motion.push[:, z.shape[1] // 2], diffusion, taken)
+
+    V, pull_back = jax.vjp(lambda z: problem.cost.final(problem.horizon, frame.states(frame.centres[-1], z)), z)
+    idle = jnp.zeros((problem.k, z.shape[1]))
+    fields = Fields(pull_back(jnp.ones_like(V))[0], V[None] if valued else None)
+    state = _State(fields, Motion(idle, idle, 0 * z, 0 * z), jnp.zeros(()))
+    # An empty slice at the horizon finds the first actions, and one at time 0 pays the noise that is owed.
+    times, centres = (jnp.concatenate([rows[:1], rows, rows[-1:]]) for rows in (frame.times, frame.centres))
+    state, slices = lax.scan(cross, state, (times[:-1], times[1:], centres[:-1], centres[1:]), reverse=True)
+    return state.fields, Slices(slices.Y[:-1], *(rows[1:-1] for rows in slices[1:]))
