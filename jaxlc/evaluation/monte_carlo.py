@@ -1,0 +1,227 @@
+"""Costs and gaps by simulation, for the policies and problems that have no closed form."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxlc.evaluation import walk as walking
+from jaxlc.evaluation.estimate import Estimate
+from jaxlc.evaluation.surrogate import Surrogate
+from jaxlc.model.functions import varies
+from jaxlc.model.hamiltonian import advantage
+from jaxlc.model.policies import Plan, Policy
+from jaxlc.model.problem import Problem
+from jaxlc.numerics.dense import matmul
+from jaxlc.numerics.loops import LONGEST, bounded_loop
+from jaxlc.numerics.random import Stream, counters
+from jaxlc.simulation.rollout import rollout
+from jaxlc.simulation.scheme import discretise
+
+GAP_EPISODES = 256
+GAP_STEPS = 64  # the fewest
+PRECISION = 1e-3  # the standard error to aim for, relative to the cost
+
+_SEGMENTS = 10
+_WORK = 2e8  # path steps times states, past which no more episodes are started by default
+
+
+def sampled_gap(problem: Problem, reference: Plan, policy: Policy, stream: Stream) -> Array:
+    """J(policy) - J*, as the mean of int [H(X, a) - min H(X, .)] dt along fresh episodes, with `reference`'s H.
+
+    The integrand is never negative and is quadratic in the policy's error, so the estimate keeps its relative
+    accuracy, about 10%, however small the gap. The actions are those really played, dither included.
+    """
+    if problem.steps < GAP_STEPS:
+        problem = problem.with_steps(problem.steps * -(-GAP_STEPS // problem.steps))
+    tile = rollout(discretise(problem), policy, stream, counters((GAP_EPISODES,)))
+
+    def add(total: Array, step: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        t, x, a = step
+        return total + advantage(problem.cost, t, x, a, lax.optimization_barrier(reference.price(t, x))), None
+
+    total = lax.scan(add, jnp.zeros(GAP_EPISODES), (jnp.asarray(problem.times[:-1]), tile.x[:-1], tile.a))[0]
+    gap = total.mean() * problem.dt
+    return jnp.where(jnp.isnan(gap), jnp.inf, gap)
+
+
+class _Kernel(NamedTuple):
+    """The walk's parts, as pytrees that hold every array they use, so that a derivative can reach those."""
+
+    begin: Callable[..., Any]
+    step: Callable[..., Any]
+    totals: Callable[..., Any]
+
+
+class _Rules(NamedTuple):
+    """What is fixed before any path is drawn."""
+
+    n: int
+    tile: int
+    episodes: int | None
+    work: float
+    first_count: int
+    order: int  # of the bias, in the step
+
+
+class _Tally(NamedTuple):
+    """Progress. Tile 0 is redrawn with ever shorter steps until they are short enough, and then fits the surrogate."""
+
+    tile: Array
+    count: Array  # double steps in a segment
+    surrogate: Surrogate
+    shift: Array  # tile 0's mean cost
+    scale: Array  # and its mean size
+    bias: Array  # what shorter steps would still change, if the shortest were not enough
+    sums: Array  # of the products of 1, the martingales and the cost less `shift`, in units of `scale`
+
+
+@functools.partial(jax.jit, static_argnames="episodes")
+def sampled_cost(problem: Problem, policy: Policy, key: Array, episodes: int | None = None) -> Estimate:
+    """The continuous-time cost of a bound policy, whatever the problem's own `steps` and `scheme`.
+
+    The step is halved until doing so barely matters, and the last change is extrapolated. Episodes are added until
+    the standard error is 0.1% of the cost or the work reaches its limit, unless `episodes` says how many to take.
+    An action that is not allowed, or a state that overflows, gives an infinite cost with a standard error of 0.
+    """
+    traceable, controlled = getattr(policy, "traceable", True), problem.dynamics.controlled
+    tile = 4096 if problem.n <= 4 else 2048
+    tile = min(tile, max(512, episodes or tile)) if traceable else 512
+    first_count = 10 if controlled or varies(problem) else 3
+    rules = _Rules(problem.n, tile, episodes, _WORK if traceable else _WORK / 400, first_count, 1 if controlled else 2)
+    stream = Stream.of(key)
+
+    def begin(tile: Array, count: Array) -> tuple[walking.Walk, Any]:
+        dt = problem.horizon / (2 * _SEGMENTS * count.astype(float))
+        walk = walking.begin(problem, stream.branch(0).branch(tile), counters((rules.tile,)))
+        return walk, (dt, None if varies(problem.dynamics) else walking.transition(problem, dt, dt))
+
+    def step(walk: walking.Walk, fixed: Any, surrogate: Surrogate, tile: Array, index: Array) -> walking.Walk:
+        (dt, constant), own = fixed, stream.branch(1).branch(tile).branch(index)
+        t = 2 * dt * index.astype(float)
+        return walking.double_step(problem, policy, own, counters((rules.tile,)), constant, surrogate, t, dt, walk)
+
+    zero, surrogate = jnp.int32(0), Surrogate.zero(_SEGMENTS, problem.n)
+    start = eqx.filter_closure_convert(begin, zero, zero)
+    walk, fixed = jax.eval_shape(start, zero, zero)
+    stepper = eqx.filter_closure_convert(step, walk, fixed, surrogate, zero, zero)
+    totals = eqx.filter_closure_convert(lambda walk: walking.totals(problem, walk), walk)
+    return _estimate(_Kernel(start, stepper, totals), rules)
+
+
+def _walk(kernel: _Kernel, tally: _Tally, tile: Array, smooth: bool) -> tuple[walking.Walk, Any]:
+    """A tile's walk at the horizon, and what the surrogate is fitted to. Only a `smooth` one can be differentiated."""
+    walk, fixed = kernel.begin(tile, tally.count)
+
+    def segment(walk: walking.Walk, number: Array) -> tuple[walking.Walk, Any]:
+        def step(index: Array, walk: walking.Walk) -> walking.Walk:
+            return kernel.step(walk, fixed, tally.surrogate, tile, number * tally.count + index)
+
+        walk = bounded_loop(tally.count, step, walk) if smooth else lax.fori_loop(jnp.int32(0), tally.count, step, walk)
+        return walk, (*walk.fine, walk.noise)
+
+    return lax.scan(jax.checkpoint(segment) if smooth else segment, walk, jnp.arange(_SEGMENTS, dtype=jnp.int32))
+
+
+def _rows(kernel: _Kernel, rules: _Rules, tally: _Tally, tile: Array, walk: walking.Walk) -> Array:
+    """1, the martingales and the extrapolated cost of each episode, [.., m]; 0 for episodes past the last."""
+    fine, coarse = kernel.totals(walk)
+    cost = fine + (fine - coarse) / (2**rules.order - 1) - tally.shift
+    rows = jnp.concatenate([jnp.ones((1, rules.tile)), walk.martingales / tally.scale, cost[None] / tally.scale])
+    if rules.episodes is None:
+        return rows
+    whole, rest = divmod(rules.episodes, rules.tile)
+    return jnp.where((tile <= whole) | (jnp.arange(rules.tile) < rest)[None], rows, 0.0)
+
+
+def _summary(tally: _Tally) -> tuple[Estimate, Array]:
+    """The regression estimate so far, and the martingales' coefficients."""
+    size = jnp.maximum(tally.sums[0, 0], 2.0)
+    means = tally.sums[0, 1:] / size
+    covariance = tally.sums[1:, 1:] / size - means[:, None] * means[None, :]
+    spreads = jnp.sqrt(jnp.maximum(jnp.diagonal(covariance)[:-1], 0.0))
+    # Too few episodes would fit their own noise, and a martingale that barely moves is rounding error.
+    inverse = jnp.where((spreads > 1e-6) & (size >= 256), 1 / jnp.maximum(spreads, 1e-6), 0.0)
+    correlation = covariance[:-1, :-1] * inverse[:, None] * inverse[None, :] + 1e-4 * jnp.eye(len(spreads))
+    slopes = inverse * jnp.linalg.solve(correlation, inverse * covariance[:-1, -1])
+    residual = jnp.append(-slopes, 1.0)
+    variance = jnp.maximum(matmul(residual, matmul(covariance, residual)), 0.0) / (size - 1)
+    mean = tally.shift + tally.scale * matmul(residual, means)
+    stderr = jnp.hypot(tally.scale * jnp.sqrt(variance), tally.bias)
+    finite = jnp.isfinite(mean)
+    return Estimate(jnp.where(finite, mean, jnp.inf), jnp.where(finite, stderr, 0.0)), residual
+
+
+def _tally(kernel: _Kernel, rules: _Rules) -> _Tally:
+    """Choose the step, then add tiles."""
+    tolerance = 0.004 if rules.order == 2 else 0.02
+
+    def calibrate(tally: _Tally, walk: walking.Walk, record: Any) -> _Tally:
+        fine, coarse = kernel.totals(walk)
+        scale, change = jnp.abs(fine).mean(), jnp.abs((fine - coarse).mean())
+        luck = jnp.minimum(2 * (fine - coarse).std() / rules.tile**0.5, tolerance * scale)
+        settled = jnp.isfinite(scale) & (change <= tolerance * scale + luck)
+        hopeless = (walk.refused > 0).any()
+        last = settled | hopeless | (2 * tally.count > LONGEST)
+        return tally._replace(
+            tile=last.astype(jnp.int32),
+            count=jnp.where(last, tally.count, 2 * tally.count),
+            surrogate=Surrogate.fit(*record, fine),
+            shift=jnp.where(hopeless & last, jnp.inf, fine.mean()),
+            scale=jnp.where(scale > 0, scale, 1.0),
+            bias=jnp.where(settled, 0.0, change),
+        )
+
+    def add(tally: _Tally, walk: walking.Walk, _: Any) -> _Tally:
+        rows = _rows(kernel, rules, tally, tally.tile, walk)
+        return tally._replace(tile=tally.tile + 1, sums=tally.sums + matmul(rows, rows.T))
+
+    def unfinished(tally: _Tally) -> Array:
+        (mean, stderr), done = _summary(tally)[0], tally.tile - 1
+        if rules.episodes is not None:
+            more = done < -(-rules.episodes // rules.tile)
+        else:
+            work = done.astype(float) * tally.count.astype(float) * (2.0 * _SEGMENTS * rules.tile * rules.n)
+            more = (work < rules.work) & ((done < 2) | (stderr > PRECISION * jnp.abs(mean)))
+        return (tally.tile == 0) | (more & jnp.isfinite(mean))
+
+    def proceed(tally: _Tally) -> _Tally:
+        return lax.cond(tally.tile == 0, calibrate, add, tally, *_walk(kernel, tally, tally.tile, smooth=False))
+
+    zero, sums = jnp.zeros(()), jnp.zeros((walking.MARTINGALES + 2,) * 2)
+    surrogate = Surrogate.zero(_SEGMENTS, rules.n)
+    first = _Tally(jnp.int32(0), jnp.int32(rules.first_count), surrogate, zero, zero + 1, zero, sums)
+    return lax.while_loop(unfinished, proceed, first)
+
+
+@eqx.filter_custom_vjp
+def _estimate(kernel: _Kernel, rules: _Rules) -> Estimate:
+    return _summary(_tally(kernel, rules))[0]
+
+
+@_estimate.def_fwd
+def _estimate_forward(_: Any, kernel: _Kernel, rules: _Rules) -> tuple[Estimate, _Tally]:
+    tally = _tally(kernel, rules)
+    return _summary(tally)[0], tally
+
+
+@_estimate.def_bwd
+def _estimate_backward(tally: _Tally, cotangent: Estimate, perturbed: Any, kernel: _Kernel, rules: _Rules) -> Any:
+    """The mean's pathwise derivative over the same tiles, one at a time, with the step and the regression fixed."""
+    moving, fixed = eqx.partition(kernel, perturbed)
+    weights = _summary(tally)[1] * tally.scale / tally.sums[0, 0] * (0.0 if cotangent.mean is None else cotangent.mean)
+
+    def share(moving: Any, tile: Array) -> Array:
+        kernel = eqx.combine(moving, fixed)
+        return matmul(weights, _rows(kernel, rules, tally, tile, _walk(kernel, tally, tile, smooth=True)[0])[1:]).sum()
+
+    def add(tile: Array, total: Any) -> Any:
+        return jax.tree.map(jnp.add, total, jax.grad(share)(moving, tile))
+
+    return lax.fori_loop(jnp.int32(1), tally.tile, add, jax.tree.map(jnp.zeros_like, moving))

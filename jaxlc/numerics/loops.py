@@ -1,0 +1,46 @@
+"""A loop of traced length that reverse mode can differentiate, in memory that grows with the root of its length."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_batching import custom_vmap
+
+from jaxlc.numerics.batching import repeat
+
+T = TypeVar("T")
+_BLOCK = 64
+LONGEST = _BLOCK**2
+
+
+@custom_vmap
+def _largest(count: Array) -> Array:
+    """`count`, or under `vmap` the batch's largest, so that the branches that test it stay branches."""
+    return count
+
+
+@_largest.def_vmap
+def _largest_in_batch(size: int, batched: Any, counts: Array) -> tuple[Array, bool]:
+    return _largest(counts.max(0)), False
+
+
+def bounded_loop(count: Array, body: Callable[[Array, T], T], carry: T) -> T:
+    """`body(index, carry)` for index = 0, ..., count - 1, where count is at most `LONGEST`."""
+    most = _largest(count)
+    blocks = -(-most // _BLOCK)
+
+    def block(left: Array, carry: T) -> T:
+        start = (blocks - 1 - left) * _BLOCK
+        length = jnp.minimum(most - start, _BLOCK)
+
+        def step(left: Array, carry: T) -> T:
+            index = start + length - 1 - left
+            return jax.tree.map(lambda new, old: jnp.where(index < count, new, old), body(index, carry), carry)
+
+        return repeat(length, step, carry, _BLOCK)
+
+    return repeat(blocks, block, carry, _BLOCK)
