@@ -1,1 +1,5 @@
-"""Fits of logged data, and the paper's theorems as measurements."""
+"""Fits of logged data, and the paper's theorems as measurements. The list of exports is `__init__.pyi`."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

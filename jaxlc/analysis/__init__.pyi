@@ -1,0 +1,9 @@
+from .deviations import Concentration as Concentration
+from .deviations import concentration as concentration
+from .deviations import jump_tails as jump_tails
+from .excitation import SelfExploration as SelfExploration
+from .excitation import self_exploration as self_exploration
+from .perturbation import Stability as Stability
+from .perturbation import stability as stability
+from .slopes import RegretSlope as RegretSlope
+from .slopes import regret_slope as regret_slope

@@ -1,0 +1,63 @@
+"""`jaxlc identify`: fit a system to a log."""
+
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+_COLUMNS = "Columns"
+
+
+def identify(
+    log: Annotated[Path, typer.Argument(help="A CSV file of times, states and actions, of at most 1 GiB.")],
+    scheme: Annotated[str, typer.Option(help="'exact', or 'euler' for the paper's estimator.")] = "exact",
+    offset: Annotated[
+        bool | None, typer.Option("--offset/--no-offset", help="Fit b. By default, only if the log clearly has one.")
+    ] = None,
+    time: Annotated[str | None, typer.Option(help="By default t, time or timestamp.", rich_help_panel=_COLUMNS)] = None,
+    states: Annotated[
+        str | None,
+        typer.Option(help="Such as 'angle,rate' or 'temp*'. By default x1, x2, ...", rich_help_panel=_COLUMNS),
+    ] = None,
+    actions: Annotated[
+        str | None, typer.Option(help="Likewise; '' for none. By default a1, ... or u1, ...", rich_help_panel=_COLUMNS)
+    ] = None,
+    episode: Annotated[
+        str | None, typer.Option(help="'' for none. By default episode, run or trial.", rich_help_panel=_COLUMNS)
+    ] = None,
+    decimal: Annotated[str | None, typer.Option(help="'.' or ',', if the numbers leave it open.")] = None,
+    time_format: Annotated[str | None, typer.Option(help="Such as '%d/%m/%Y %H:%M:%S', unless it is ISO 8601.")] = None,
+) -> None:
+    """Fit dX = (A X + B a + b) dt + noise to a log, with standard errors."""
+    import csv
+    import re
+
+    from jaxlc.analysis.identification.fit import IdentifiabilityWarning
+    from jaxlc.analysis.logs.reader import read_log
+
+    def listed(names: str | None) -> list[str] | None:
+        return None if names is None else [name for name in next(csv.reader([names], skipinitialspace=True)) if name]
+
+    def with_flags(text: str) -> str:
+        text = re.sub(r"the option '(\w+)'", lambda option: f"--{option[1].replace('_', '-')}", text)
+        return text.replace("scheme='euler'", "--scheme euler")
+
+    try:
+        table = read_log(
+            log,
+            time=time,
+            states=listed(states),
+            actions=listed(actions),
+            episode=episode,
+            decimal=decimal,
+            time_format=time_format,
+        )
+        if table.unused:
+            typer.echo(f"Columns not used: {', '.join(map(repr, table.unused))}. See --states and --actions.", err=True)
+        with warnings.catch_warnings(action="ignore", category=IdentifiabilityWarning):  # the fit's own text says it
+            fit = table.identify(scheme, offset=offset)
+        typer.echo(with_flags(repr(fit)))
+    except (OSError, ValueError) as error:
+        typer.echo(f"Error: {with_flags(str(error))}", err=True)
+        raise typer.Exit(1) from None
