@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxlc.model import validation as check
+from jaxlc.model.cost import Cost
+from jaxlc.model.functions import at
+from jaxlc.model.penalties.custom import Proximable
+from jaxlc.model.penalties.proximal import minimise
+from jaxlc.model.penalties.terms import Terms
 from jaxlc.model.problem import Problem
+from jaxlc.model.running import reads, running_value
+
+_PROBES = np.array([0.0, 0.3, -0.3, 1.0, -1.0, 3.0, -3.0, 1e-3])  # sizes of the actions at which functions are tried
 
 
 def require_convex(problem: Problem) -> None:
-    """Refuse a known cost that cannot be planned for, naming the weight at fault."""
+    """Refuse a known cost that cannot be planned for, naming the argument at fault."""
     cost = problem.cost
     Q, R = problem.on_grid(cost.Q), problem.on_grid(cost.R)
     check.require_definite("Q", Q)
@@ -19,5 +30,59 @@ def require_convex(problem: Problem) -> None:
     if cost.N is not None and check.known(Q, R, N := problem.on_grid(cost.N)):
         Q, R, N = (np.broadcast_to(w, (max(len(Q), len(R), len(N)), *w.shape[1:])) for w in (Q, R, N))
         check.require_definite("[[Q, N], [N', R]]", np.block([[Q, N], [N.mT, R]]), advice=": N is too large")
-    if cost.quadratic:
+    terms = Terms() if cost.penalty is None else cost.penalty.terms()
+    if terms.customs or reads(cost).curved:
+        _probe_functions(problem, terms)
+    elif not terms.divergences:
+        R = R + 2 * terms.squared if problem.k == 1 and terms.squared is not None else R
         check.require_definite("R", R, strict=True, advice=", and no penalty makes the cost strongly convex")
+
+
+def _probe_functions(problem: Problem, terms: Terms) -> None:
+    """Try the user's functions at a few actions. That finds the usual mistakes, and cannot find every one."""
+    found = _curvatures(problem.cost, problem.horizon * np.array([0.0, 0.5, 1.0]), problem.start_moments()[0])
+    if not check.known(found):
+        return
+    allowed, hessians, moduli = (np.asarray(array, np.float64) for array in found)
+    if not allowed.any():
+        raise ValueError("penalty allows no action: its sets do not meet, or a prox returns points of infinite value")
+    usable = (allowed[None] > 0) & np.isfinite(hessians).all((-2, -1))
+    if not usable.any():
+        raise ValueError("running must be finite and twice differentiable in the action, but is not at x0")
+    check.require_definite("R + the Hessian of running in the action", hessians[usable])
+    if not terms.divergences:
+        advice = ", and neither running nor the penalty makes the cost strongly convex"
+        check.require_definite("R", (hessians + moduli)[usable], strict=True, advice=advice)
+
+
+@jax.jit
+def _curvatures(cost: Cost, times: Array, x: Array) -> tuple[Array, Array, Array]:
+    """At each probe: whether it is allowed, the smooth part's Hessians [times, probes, k, k], and the penalty's."""
+    k = cost.R.shape[0]
+    terms = Terms() if cost.penalty is None else cost.penalty.terms()
+    wanted = jnp.asarray(_PROBES[None] * np.cos(np.arange(k)[:, None] * np.arange(1, len(_PROBES) + 1)))
+    a = minimise(terms, -wanted, jnp.ones((1, 1)))
+    allowed = jnp.ones(len(_PROBES), bool) if cost.penalty is None else jnp.isfinite(cost.penalty.value(a))
+
+    def hessian(t: Array, a: Array) -> Array:
+        if cost.running is None:
+            return at(cost.R, t)
+        return at(cost.R, t) + jax.hessian(lambda a: running_value(cost, t, x[:, None], a[:, None])[0])(a)
+
+    return allowed, jax.vmap(jax.vmap(hessian, (None, 1)), (0, None))(times, a), _modulus(terms, wanted) * jnp.eye(k)
+
+
+def _modulus(terms: Terms, a: Array) -> Array:
+    """The least curvature of the custom terms at the actions a, read from how much their proxes contract."""
+    modulus = jnp.zeros(())
+    for custom in terms.customs:
+
+        def curvature(step: Array, custom: Proximable = custom) -> Array:
+            jacobian = jax.jacfwd(lambda v: custom.prox(v[:, None], step.reshape(1, 1))[:, 0])
+            points = jnp.concatenate([a * scale for scale in (1e-3, 1.0, 1 + step, 1e3 * (1 + step))], axis=1)
+            gain = jnp.linalg.norm(jnp.nan_to_num(jax.vmap(jacobian, 1)(points)), 2, axis=(1, 2)).max()
+            return jnp.where((gain > 1e-3) & (gain < 0.999), (1 / gain - 1) / step, 0.0)
+
+        curvatures = jax.vmap(curvature)(jnp.logspace(-6, 6, 7))
+        modulus += jnp.where(jnp.sum(curvatures > 0) >= 2, curvatures.max(), 0.0)
+    return modulus

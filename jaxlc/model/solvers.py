@@ -1,0 +1,108 @@
+"""Iterative solvers for many small problems at once, run to rounding error and differentiated implicitly."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxlc.model.columns import ratio, total
+
+Map = Callable[[Array], Array]
+Prox = Callable[[Array, Array], Array]  # (price, d) -> argmin_a price'a + sum_i d_i a_i^2 / 2 + h(a)
+
+_NEWTON_STEPS = 24  # after these, every other step of a root search bisects
+_ROOT_STEPS = 300
+_DESCENT_STEPS = 200_000
+
+
+def root(residual: Map, low: Array, high: Array, start: Array) -> Array:
+    """Where each entry of an increasing, dimensionless `residual` crosses 0, by Newton's method in a bracket."""
+    eps = 4 * jnp.finfo(start.dtype).eps
+    low, high, start = jnp.broadcast_arrays(*lax.stop_gradient((low, high, start)))
+
+    def solve(residual: Map, start: Array) -> Array:
+        def step(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            count, (x, low, high, _) = carry
+            y, slope = jax.jvp(residual, (x,), (jnp.ones_like(x),))
+            low, high, newton = jnp.where(y < 0, x, low), jnp.where(y < 0, high, x), x - y / slope
+            close = eps / 2 * jnp.abs(x)
+            busy = (jnp.abs(y) > eps) & (high - low > close) & ~((jnp.abs(newton - x) <= close) & (slope < jnp.inf))
+            trusted = (low < newton) & (newton <= high) & (newton != x) & ((count < _NEWTON_STEPS) | (count % 2 == 0))
+            middle = jnp.where((low > 0) & (high > 8 * low), jnp.sqrt(low) * jnp.sqrt(high), (low + high) / 2)
+            x = jnp.where(busy, jnp.where(trusted, newton, middle), x)
+            return count + 1, jnp.stack([x, low, high, busy.astype(x.dtype)])
+
+        first = jnp.int32(0), jnp.stack([start, low, high, jnp.ones_like(start)])
+        return lax.while_loop(lambda carry: (carry[0] < _ROOT_STEPS) & jnp.any(carry[1][3] > 0), step, first)[1][0]
+
+    return lax.custom_root(residual, start, solve, lambda linear, y: ratio(y, linear(jnp.ones_like(y))))
+
+
+class _Descent(NamedTuple):
+    """Columns [k, m], then one number a column, [1, m]."""
+
+    a: Array
+    ahead: Array  # a plus momentum, where the next gradient is taken
+    stiffness: Array  # the step is 1 / (stiffness * metric)
+    run: Array  # steps since the momentum was last dropped
+    restarts: Array
+    busy: Array
+
+
+def descend(
+    gradient: Map, prox: Prox, start: Array, metric: Array, *, adaptive: bool, steps: int | None = None
+) -> Array:
+    """The minimisers [k, m] of f + h, by accelerated proximal gradient steps with restarts.
+
+    Args:
+        gradient: of the smooth f, for columns; NaN outside its domain.
+        prox: of h.
+        start: [k, m].
+        metric: a diagonal, [k, 1] or [1, 1], that bounds the Hessian of f. With `adaptive` only its shape matters,
+            and each column finds its own multiple by backtracking.
+        steps: at most this many, if given.
+    """
+    eps = jnp.finfo(start.dtype).eps
+
+    def step(carry: tuple[Array, _Descent]) -> tuple[Array, _Descent]:
+        count, (old, ahead, stiffness, run, restarts, busy) = carry
+        d, slope = stiffness * metric if adaptive else metric, gradient(ahead)
+        a = prox(slope - d * ahead, d)
+        move, stride = a - ahead, a - old
+        moved = total(d * move**2)
+        noise = total(d * a**2 + jnp.where(move == 0, 0.0, ratio(slope**2, d)))
+        unsettled = moved + total(d * stride**2) > (eps * (2 + restarts / 2)) ** 2 * noise
+        restart = total(d * move * stride) < 0
+        if adaptive:
+            bend = total((gradient(a) - slope) * move)
+            failed = ~(bend <= moved + 4 * eps * jnp.sqrt(moved * noise))
+            shrink = jnp.where(bend <= 1e-3 * moved, jnp.where(run < 30, 0.5, 0.9), 0.9)
+            stiffness *= jnp.where(failed, jnp.fmax(2.0, jnp.fmin(bend / moved, 16.0)), shrink)
+            a, restart = jnp.where(failed, old, a), restart | failed
+            unsettled = jnp.where(failed, jnp.isfinite(stiffness * total(gradient(old))), unsettled)
+        run = jnp.where(restart, 0.0, run + 1)
+        a = jnp.where(busy, a, old)
+        restarts += jnp.where(restart & (moved < eps * noise), 1.0, 0.0)
+        return count + 1, _Descent(a, a + run / (run + 3) * (a - old), stiffness, run, restarts, busy & unsettled)
+
+    zero = jnp.zeros_like(start[:1])
+    first = jnp.int32(0), _Descent(start, start, zero + 1, zero, zero, zero == 0)
+    return lax.while_loop(lambda carry: (carry[0] < (steps or _DESCENT_STEPS)) & carry[1].busy.any(), step, first)[1].a
+
+
+def fixed_point(gradient: Map, prox: Prox, start: Array, metric: Array, solve: Map) -> Array:
+    """`solve(start)`, which minimises f + h, with the derivative that its optimality condition implies."""
+    metric = lax.stop_gradient(metric)
+    return lax.custom_root(
+        lambda a: a - prox(gradient(a) - metric * a, metric), start, lambda _, a: solve(a), _solve_columns
+    )
+
+
+def _solve_columns(linear: Map, y: Array) -> Array:
+    """x [k, m] with linear(x) = y, for a map that acts on each column separately."""
+    basis = jnp.broadcast_to(jnp.eye(len(y))[:, :, None], (len(y), *y.shape))
+    return jnp.linalg.solve(jax.vmap(linear)(basis).T, y.T[:, :, None])[:, :, 0].T
