@@ -1,4 +1,5 @@
 from . import analysis as analysis
+from . import report as report
 from .analysis.identification.estimator import identify as identify
 from .analysis.identification.fit import Fit as Fit
 from .analysis.identification.fit import IdentifiabilityWarning as IdentifiabilityWarning
@@ -32,8 +33,12 @@ from .planning.lq import LQPlan as LQPlan
 from .planning.lq import LQPlanner as LQPlanner
 from .planning.planner import Planner as Planner
 from .planning.riccati_equation import riccati as riccati
+from .report.comparison import Comparison as Comparison
+from .report.comparison import compare as compare
 from .simulation.paths import Paths as Paths
 from .simulation.paths import simulate as simulate
+from .studies.netcdf import load as load
+from .studies.result import StudyResult as StudyResult
 from .studies.runner import study as study
 
 __version__: str

@@ -1,1 +1,5 @@
-"""Summaries and figures."""
+"""Summaries, and every figure. The list of exports is `__init__.pyi`."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,30 +1,139 @@
-"""A chunk of runs: the one compiled function that every executor calls."""
+"""A chunk of runs: the one function that every thread, device and cluster worker calls."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import time
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxlc.learning.course import Course
+from jaxlc.learning.course import ENGINES, Course
 from jaxlc.learning.learner import Learner
 from jaxlc.learning.loop import run
 from jaxlc.learning.referee import Optimum
-from jaxlc.learning.result import Result
 from jaxlc.model.problem import Problem
-from jaxlc.numerics.batching import on_cpu
+from jaxlc.studies.identity import SOURCE, digest, fingerprint, is_built_in
+from jaxlc.studies.programs import Program
+from jaxlc.studies.result import FIELDS
+from jaxlc.studies.task import Task
+
+_DRAW = 2**32 - 1  # folded into a run's key for its `draw`
 
 
-def _chunk(
-    problem: Problem, learner: Learner, course: Course, key: Array, runs: Array, optimum: Optimum | None
-) -> Result:
-    return jax.vmap(lambda index: run(problem, learner, course, jax.random.fold_in(key, index), optimum))(runs)
+class Chunk(NamedTuple):
+    """Consecutive runs from `first`: each of a result's `FIELDS`, and the index of the "engine", with a row a run."""
+
+    first: int
+    arrays: dict[str, np.ndarray]
+    seconds: float = 0.0
+
+    @property
+    def stop(self) -> int:
+        """The run after the last."""
+        return self.first + len(self.arrays["code"])
 
 
-@functools.cache
-def chunk_function() -> Callable[..., Result]:
-    """The jitted `(problem, learner, course, key, runs, optimum) -> Result`. Run i uses `fold_in(key, i)`."""
-    options = {"xla_cpu_prefer_vector_width": 512} if on_cpu() else None
-    return jax.jit(_chunk, static_argnames="course", compiler_options=options)
+class _Shape(NamedTuple):
+    inputs: Any
+    course: Course
+    generator: str
+    width: int
+
+
+def _block(shape: _Shape, first: Array, *leaves: Array) -> dict[str, Array]:
+    """The `shape.width` runs from `first`, side by side."""
+    problem, learner, draw, words, optimum = jax.tree.unflatten(shape.inputs, leaves)
+
+    def one(index: Array) -> dict[str, Array]:
+        key = jax.random.fold_in(jax.random.wrap_key_data(words, impl=shape.generator), index)
+        drawn = (problem, learner) if draw is None else draw(jax.random.fold_in(key, _DRAW), problem, learner)
+        if not isinstance(drawn, tuple) or len(drawn) != 2 or not all(map(isinstance, drawn, (Problem, Learner))):
+            raise TypeError(f"draw must return a pair (problem, learner), but returns {drawn!r:.60}")
+        result = run(*drawn, shape.course, key, optimum if drawn[0] is problem else None)
+        return {name: getattr(result, name) for name in FIELDS} | {"engine": jnp.int8(ENGINES.index(result.engine))}
+
+    if shape.width == 1:  # a `vmap` would turn branches into selects, for nothing
+        return jax.tree.map(lambda value: value[None], one(first))
+    return jax.vmap(one)(first + jnp.arange(shape.width, dtype=jnp.uint32))
+
+
+class Job:
+    """A task that is ready to run, `width` runs at a time."""
+
+    def __init__(self, task: Task, optimum: Optimum | None, width: int) -> None:
+        self.task, self.optimum, self.width = task, optimum, width
+        self._inputs = task.problem, task.learner, task.draw, task.key, optimum
+        leaves, structure = jax.tree.flatten(self._inputs)
+        with task.settings.applied():
+            self._leaves = [_canonical(leaf) for leaf in leaves]
+        signature = tuple((leaf.shape, leaf.dtype) for leaf in (np.uint32(0), *self._leaves))
+        self.program = Program(_block, _Shape(structure, task.course, task.generator, width), signature, task.settings)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, (SOURCE, self.task, jax.device_get(self.optimum), self.width)
+
+    def compiled(self, device: jax.Device) -> jax.stages.Compiled:
+        """The executable for `device`, which all jobs of this structure share."""
+        return self.program.compiled(device, self._name)
+
+    def _name(self) -> str | None:
+        described = self._inputs, self.task.course, self.task.generator, self.width
+        return fingerprint(described, values=False) if is_built_in(described) else None
+
+    def chunk(self, first: int, stop: int, device: jax.Device) -> Chunk:
+        """The runs from `first` up to `stop`, computed on `device`."""
+        compiled, start = self.compiled(device), time.perf_counter()
+        with self.task.settings.applied():
+            leaves = [x if isinstance(x, np.ndarray) else jax.device_put(x, device) for x in self._leaves]
+            blocks = [_on_host(compiled(np.uint32(index), *leaves)) for index in range(first, stop, self.width)]
+        arrays = {name: np.concatenate([block[name] for block in blocks])[: stop - first] for name in blocks[0]}
+        return Chunk(first, arrays, time.perf_counter() - start)
+
+
+def _canonical(leaf: Any) -> Any:
+    """`leaf` as an array in JAX's precision, on the host if it was there."""
+    if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return leaf
+    leaf = np.asarray(leaf)
+    return leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype), copy=False)
+
+
+def _on_host(block: dict[str, Array]) -> dict[str, np.ndarray]:
+    return {name: np.asarray(value) for name, value in block.items()}
+
+
+def _received(source: str, *arguments: Any) -> Job:
+    if source != SOURCE:
+        raise RuntimeError("a worker has another version of jaxlc than the study: install the same one everywhere")
+    return Job(*arguments)
+
+
+def identity_of(task: Task) -> dict[str, str]:
+    """A digest of each thing that changes a run's numbers. The number of runs is not one of them."""
+    parts = {
+        "problem": fingerprint(task.problem),
+        "learner": fingerprint(task.learner),
+        "draw": fingerprint(task.draw),
+        "episodes": digest(task.course.batches),
+        "record": digest(task.course.recorded),
+        "engine": task.course.engine,
+        "seed": digest(task.key.tolist(), task.generator, task.settings.threefry_partitionable),
+        "precision": task.precision,
+        "jaxlc version": SOURCE,
+    }
+    if not is_built_in((task.problem, task.learner, task.draw)):
+        parts["functions"] = _behaviour(Job(task, None, 1).program)
+    return parts
+
+
+@functools.lru_cache(maxsize=16)
+def _behaviour(program: Program) -> str:
+    """What users' code computes, which its source would not show: it may read globals and call other code."""
+    text = program.lowered_text()
+    if "python_cpu_callback" in text or "python_gpu_callback" in text:
+        raise ValueError("out cannot be used with a JAX callback, since a change in it would go unnoticed on resuming")
+    return digest(text)

@@ -2,22 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import math
 import os
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Generator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from jaxlc.learning.course import Record, course_of
+from jaxlc.learning.course import ENGINES, Record
 from jaxlc.learning.learner import Learner
-from jaxlc.learning.referee import optimum_of
-from jaxlc.learning.result import Result
+from jaxlc.learning.referee import Optimum, optimum_of
 from jaxlc.model import validation as check
-from jaxlc.model.functions import replace
 from jaxlc.model.problem import Problem
-from jaxlc.numerics.random import key_or_default
-from jaxlc.studies.chunks import chunk_function
+from jaxlc.simulation.stability import require_enough_steps
+from jaxlc.studies import sizing
+from jaxlc.studies.chunks import Chunk, Job, identity_of
+from jaxlc.studies.executors import Pool, pool_of
+from jaxlc.studies.progress import Progress, progress_bar
+from jaxlc.studies.result import SHARED, StudyResult
+from jaxlc.studies.task import Draw, Task, task_of
+
+if TYPE_CHECKING:
+    from jaxlc.studies.store import Shelf
+
+_GRAIN = 0.5  # seconds of work in a chunk: enough to hide the cost of storing or sending it, and little to lose
 
 
 def study(
@@ -29,24 +43,137 @@ def study(
     key: Array | None = None,
     engine: str = "auto",
     record: Record = None,
-) -> Result:
-    """`runs` independent runs of `learn`, on every core. Run i uses `jax.random.fold_in(key, i)`."""
-    course, runs, key = (
-        course_of(problem, learner, episodes, engine, record),
-        check.count("runs", runs),
-        key_or_default(key),
-    )
-    cores, x64 = len(os.sched_getaffinity(0)), jax.config.jax_enable_x64
-    size = min(64, -(-runs // cores))
-    optimum = None if problem.cost.quadratic else optimum_of(problem, learner)
-    compiled = chunk_function().lower(problem, learner, course, key, np.zeros(size, np.uint32), optimum).compile()
+    draw: Draw | None = None,
+    out: str | os.PathLike[str] | None = None,
+    executor: Any = None,
+    chunk: int | None = None,
+    workers: int | None = None,
+    progress: bool | Progress = False,
+) -> StudyResult:
+    """`runs` independent runs of `learn`, on every core or accelerator. Run i has the key `fold_in(key, i)`.
 
-    def chunk(first: int) -> Result:
-        with jax.enable_x64(x64):
-            return jax.device_get(
-                compiled(problem, learner, key, np.arange(first, first + size, dtype=np.uint32), optimum)
-            )
+    Args:
+        problem: the true system.
+        learner: a `Learner`, or a preset such as `gls`.
+        episodes: how many each run plays.
+        runs: how many runs. More runs leave the earlier ones as they were.
+        key: seeds the study.
+        engine: see `learn`.
+        record: see `learn`.
+        draw: a JAX function `(key, problem, learner) -> (problem, learner)` that gives each run its own system or
+            guess. `optimal_cost` and `floor` then have an axis of runs.
+        out: a folder in which to store each chunk of runs as it ends, and then result.nc. The same call resumes.
+        executor: a Dask `Client`, or any `concurrent.futures` executor, to run the chunks.
+        chunk: how many runs to compute, and store, at a time. By default it suits the device and the problem.
+        workers: how many chunks run at once. By default, one for each core, accelerator or Dask thread.
+        progress: show a bar, or call this function with the number of runs done and the total.
+    """
+    task = task_of(problem, learner, episodes, runs, key, engine, record, draw)
+    sizing.require_room_for_results([task])
+    chunk = None if chunk is None else check.count("chunk", chunk)
+    pool = pool_of(executor, None if workers is None else check.count("workers", workers))
+    if not (isinstance(progress, bool) or callable(progress)):
+        raise TypeError(f"progress must be True, False or a function of (done, total), but got {progress!r:.60}")
+    with progress_bar() if progress is True else contextlib.nullcontext(progress or None) as report:
+        if out is None:
+            return complete(task, pool, chunk=chunk, progress=report)
+        from jaxlc.studies import netcdf, store
 
-    with ThreadPoolExecutor(cores) as pool:
-        result = jax.tree.map(lambda *parts: np.concatenate(parts)[:runs], *pool.map(chunk, range(0, runs, size)))
-    return replace(result, optimal_cost=result.optimal_cost[0], floor=result.floor[0])
+        with store.opened(out, [identity_of(task)]) as (shelf,):
+            result = complete(task, pool, shelf, chunk, report)
+            netcdf.write(Path(out, netcdf.RESULT), [result], {})
+            return result
+
+
+def complete(
+    task: Task, pool: Pool, shelf: Shelf | None = None, chunk: int | None = None, progress: Progress | None = None
+) -> StudyResult:
+    """The result of `task`: what is on the `shelf`, and the other runs computed and added to it."""
+    runs, optimum = _Runs(task.runs), None
+    for stored in () if shelf is None else shelf.chunks():
+        runs.add(stored)
+    if progress:
+        progress(runs.count, task.runs)
+    if runs.count < task.runs:
+        job = _job(task, pool, chunk)
+        optimum = job.optimum
+        with contextlib.closing(_computed(job, pool, runs.missing(), grow=chunk is None)) as chunks:
+            for fresh in chunks:
+                if shelf is not None:
+                    shelf.add(fresh)
+                runs.add(fresh)
+                if progress:
+                    progress(runs.count, task.runs)
+    if runs.arrays["code"].all():
+        try:
+            require_enough_steps(task.problem, (optimum or optimum_of(task.problem, task.learner)).plan)
+        except ValueError:
+            if shelf is not None:
+                shelf.clear()  # nothing but failures, which must not bar the corrected study from the folder
+            raise
+    return runs.result(task, {} if shelf is None else {"identity": shelf.identity})
+
+
+def _job(task: Task, pool: Pool, chunk: int | None) -> Job:
+    machine, least = pool.machine(), min(chunk or 1, task.runs)
+    sizing.require_room_to_run(least * sizing.working_bytes(task), least, machine)
+    # An LQ optimum costs less to recompute in every call than its own program would to compile.
+    optimum: Optimum | None = None if sizing.is_exact(task) else optimum_of(task.problem, task.learner)
+    plan_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(optimum))
+    return Job(task, optimum, least if chunk else sizing.width_for(task, machine, pool.workers(), plan_bytes))
+
+
+def _computed(job: Job, pool: Pool, missing: list[range], grow: bool) -> Generator[Chunk, None, None]:
+    """The `missing` runs, as they finish. With `grow`, a chunk takes as many calls of the program as fill `_GRAIN`."""
+    left, calls = sum(math.ceil(len(span) / job.width) for span in missing), 1
+    pool.start(job, left)
+    pending: set[Future[Chunk]] = set()
+    try:
+        while missing or pending:
+            window = pool.window()
+            while missing and len(pending) < window:
+                size = job.width * max(1, min(calls, left // window))  # shorter near the end, to finish together
+                span, rest = missing[0][:size], missing[0][size:]
+                missing[:1] = [rest] if rest else []
+                left -= math.ceil(len(span) / job.width)
+                pending.add(pool.submit(span.start, span.stop))
+            done, pending = wait(pending, return_when=FIRST_COMPLETED)
+            for future in sorted(done, key=lambda future: future.exception() is not None):
+                chunk = future.result()
+                if grow:
+                    calls = int(_GRAIN * math.ceil((chunk.stop - chunk.first) / job.width) / (chunk.seconds + 1e-6))
+                yield chunk
+    finally:
+        for future in pending:
+            future.cancel()
+
+
+class _Runs:
+    """A result's arrays, filled in as chunks arrive."""
+
+    def __init__(self, runs: int) -> None:
+        self.arrays: dict[str, np.ndarray] = {}
+        self.count, self._have = 0, np.zeros(runs, bool)
+
+    def add(self, chunk: Chunk) -> None:
+        runs = len(self._have)
+        rows = slice(chunk.first, min(chunk.stop, runs))
+        size = len(self._have[rows])
+        for name, values in chunk.arrays.items():
+            if name not in self.arrays:
+                self.arrays[name] = np.empty((runs, *values.shape[1:]), values.dtype)
+            self.arrays[name][rows] = values[:size]
+        self.count += size - int(np.count_nonzero(self._have[rows]))
+        self._have[rows] = True
+
+    def missing(self) -> list[range]:
+        edges = np.flatnonzero(np.diff(self._have, prepend=True, append=True)).tolist()
+        return list(map(range, edges[::2], edges[1::2]))
+
+    def result(self, task: Task, attrs: dict[str, Any]) -> StudyResult:
+        fields: dict[str, Any] = dict(self.arrays)
+        course = dataclasses.replace(task.course, engine=ENGINES[fields.pop("engine")[0]])
+        if task.draw is None:
+            fields |= {name: fields[name][0] for name in SHARED}
+        attrs = {"key": f"{task.generator} {task.key.tolist()}", "precision": task.precision} | attrs
+        return StudyResult(**fields, course=course, details=tuple(attrs.items()))

@@ -1,0 +1,6 @@
+"""`python -m jaxlc` is the `jaxlc` command."""
+
+from jaxlc.cli.main import main
+
+if __name__ == "__main__":
+    main()

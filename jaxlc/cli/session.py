@@ -1,0 +1,136 @@
+"""What `jaxlc run` and `jaxlc report` do."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import platformdirs
+import tomli_w
+import typer
+
+from jaxlc.analysis.excitation import self_exploration
+from jaxlc.cli import outputs
+from jaxlc.cli.cases import Case
+from jaxlc.cli.studyfile import StudyFile, read_study, study_of
+from jaxlc.model.functions import replace
+from jaxlc.model.policies import Plan
+from jaxlc.planning.dispatch import plan
+from jaxlc.studies import netcdf, sizing, store
+from jaxlc.studies.chunks import identity_of
+from jaxlc.studies.executors import pool_of
+from jaxlc.studies.progress import progress_bar
+from jaxlc.studies.result import StudyResult
+from jaxlc.studies.runner import complete
+from jaxlc.studies.task import Task, task_of
+
+
+def run_study(name: str, out: Path | None, scheduler: str | None, **overrides: int | None) -> None:
+    """Compute what `out` lacks of the study, and report on it."""
+    _cache_compiled_programs()
+    study = read_study(name, **overrides)
+    folder = Path("results", Path(name).stem) if out is None else out
+    with jax.enable_x64(study.outline.precision == "float64"):
+        with _about(name):
+            tasks = list(map(_task, study.cases))
+            sizing.require_room_for_results(tasks)
+            for task in tasks if scheduler is None else ():
+                sizing.require_room_to_run(sizing.working_bytes(task), 1, pool_of(None, None).machine())
+        with (
+            store.opened(folder, list(map(identity_of, tasks)), outputs.NAMES) as shelves,
+            _cluster(scheduler) as client,
+        ):
+            if study.outline.description:
+                typer.echo(study.outline.description)
+            results, optimal = [], None
+            for index, (case, task, shelf) in enumerate(zip(study.cases, tasks, shelves)):
+                with _about(f"{name} ({case.label})" if len(tasks) > 1 else name):
+                    if not index or case.problem is not study.cases[index - 1].problem:
+                        own = _report_exploration(case)
+                        optimal = optimal or own
+                    if len(tasks) > 1:
+                        typer.echo(f"Case {index + 1} of {len(tasks)}: {case.label}")
+                    with progress_bar() as progress:
+                        results.append(_labelled(complete(task, pool_of(client, None), shelf, progress=progress), case))
+            attrs = {"study": tomli_w.dumps(study.document), "seed": study.outline.seed}
+            netcdf.write(folder / netcdf.RESULT, results, attrs)
+            typer.echo(f"\n{outputs.summaries(results, study)}\n")
+            written = outputs.write(folder, results, study, optimal, table=(folder / outputs.TABLE).exists())
+    typer.echo(f"Wrote {', '.join([netcdf.RESULT, *written])} in {folder}")
+
+
+def report_study(folder: Path) -> None:
+    """Report on the results in `folder`, whether the command or `study` stored them."""
+    _cache_compiled_programs()
+    results = netcdf.read(folder)
+    folder = folder if folder.is_dir() else folder.parent
+    study: StudyFile | None = None
+    if "study" in results[0].attrs:
+        study = study_of(tomllib.loads(results[0].attrs["study"]))
+    typer.echo(f"{outputs.summaries(results, study)}\n")
+    with jax.enable_x64(results[0].attrs["precision"] == "float64"):
+        written = outputs.write(folder, results, study, None, table=True)
+    typer.echo(f"Wrote {', '.join(written)} in {folder}")
+
+
+def _cache_compiled_programs() -> None:
+    """Turn on JAX's persistent cache, unless it is set up already or there is nowhere to keep it."""
+    with contextlib.suppress(OSError):
+        if not jax.config.jax_compilation_cache_dir:
+            folder = platformdirs.user_cache_path("jaxlc", appauthor=False, ensure_exists=True)
+            jax.config.update("jax_compilation_cache_dir", str(folder) if os.access(folder, os.W_OK) else None)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@contextlib.contextmanager
+def _about(name: str) -> Iterator[None]:
+    """Name the study in the library's complaints."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+
+
+def _task(case: Case) -> Task:
+    key: Any = np.array(divmod(case.seed, 2**32), np.uint32)  # jax.random.key(seed), in either precision
+    return task_of(case.problem, case.learner, case.episodes, case.runs, key, case.engine, case.record, case.draw)
+
+
+@contextlib.contextmanager
+def _cluster(address: str | None) -> Iterator[Any]:
+    if address is None:
+        yield None
+        return
+    try:
+        from distributed import Client
+    except ImportError:
+        raise ValueError("--scheduler needs Dask: install jaxlc with its extra, as 'jaxlc[cluster]'") from None
+    with Client(address, set_as_default=False) as client:
+        typer.echo(f"Dask cluster at {address}: {sum(client.nthreads().values())} threads so far")
+        yield client
+
+
+def _report_exploration(case: Case) -> Plan:
+    """Say whether the optimal policy explores by itself, and return it."""
+    optimal = plan(case.problem, case.learner.planner)
+    where = f" at {case.point}" if case.settings else ""
+    if case.draw is not None and case.draw.laws.keys() & {"A", "B"}:
+        where += " of one drawn system"
+    try:
+        verdict = repr(self_exploration(case.problem, optimal))
+    except FloatingPointError as error:
+        verdict = f"cannot be checked for self-exploration: {error}"
+    typer.echo(f"The optimal policy{where} {verdict}")
+    return optimal
+
+
+def _labelled(result: StudyResult, case: Case) -> StudyResult:
+    labels = {"label": case.label, "learner": case.name, "sweep": json.dumps(case.settings), "seed": case.seed}
+    return replace(result, details=(*result.details, *labels.items()))

@@ -1,0 +1,178 @@
+"""Where chunks run: this machine's cores or devices, a Dask cluster, or any `concurrent.futures` executor."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import itertools
+import pickle
+import queue
+import sys
+import threading
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from typing import Any
+
+import jax
+
+from jaxlc.studies.chunks import Chunk, Job
+from jaxlc.studies.sizing import Machine, cores, require_room_to_run, working_bytes
+
+_REMOTE_WINDOW = 32  # chunks on offer even to a cluster with no workers yet, so that an adaptive one grows
+_UNPACKING = threading.Lock()
+
+
+class Pool(abc.ABC):
+    """An executor, and what a study needs to know of it."""
+
+    @abc.abstractmethod
+    def machine(self) -> Machine:
+        """What the workers compute on."""
+
+    @abc.abstractmethod
+    def workers(self) -> int:
+        """How many chunks run at once."""
+
+    @abc.abstractmethod
+    def start(self, job: Job, blocks: int) -> None:
+        """Get ready to compute this many calls of `job`."""
+
+    @abc.abstractmethod
+    def submit(self, first: int, stop: int) -> Future[Chunk]:
+        """Start on the runs from `first` up to `stop`."""
+
+    def window(self) -> int:
+        """How many chunks to keep submitted, so that no worker waits for the next."""
+        return 2 * self.workers()
+
+
+def pool_of(executor: Any, workers: int | None) -> Pool:
+    """The pool for `study`'s arguments."""
+    if executor is None or isinstance(executor, ThreadPoolExecutor):
+        return _Threads(executor, workers)
+    if isinstance(executor, getattr(sys.modules.get("distributed"), "Client", ())):
+        return _Cluster(executor, workers)
+    if not isinstance(executor, Executor):
+        raise TypeError(f"executor must be a Dask Client or a concurrent.futures executor, but got {executor!r:.60}")
+    context = getattr(executor, "_mp_context", None)
+    if isinstance(executor, ProcessPoolExecutor) and context is not None and context.get_start_method() == "fork":
+        raise ValueError(
+            "executor must not fork, or JAX hangs: give it mp_context=multiprocessing.get_context('spawn')"
+        )
+    return _Processes(executor, workers)
+
+
+def _devices() -> list[jax.Device]:
+    """The default device if one has been chosen, or else all the local ones."""
+    chosen = jax.config.jax_default_device
+    return jax.local_devices(backend=chosen) if chosen is None or isinstance(chosen, str) else [chosen]
+
+
+def _prepare(job: Job, device: jax.Device) -> int:
+    """Compile `job` for `device`, and return the bytes that a call needs."""
+    needed = _bytes_used(job.compiled(device)) or job.width * working_bytes(job.task)
+    require_room_to_run(needed, job.width, Machine.of(device))
+    return needed
+
+
+@functools.lru_cache(maxsize=16)  # asking takes as long as a small study
+def _bytes_used(compiled: jax.stages.Compiled) -> int | None:
+    usage = compiled.memory_analysis()
+    return usage.temp_size_in_bytes + usage.output_size_in_bytes if usage else None
+
+
+@functools.cache
+def _own_threads(count: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(count, "jaxlc")
+
+
+class _Threads(Pool):
+    """A thread for each core, or for each accelerator. XLA releases the GIL while it computes."""
+
+    def __init__(self, executor: ThreadPoolExecutor | None, workers: int | None) -> None:
+        self._executor, self._devices = executor, _devices()
+        self._workers = workers or (cores() if self._devices[0].platform == "cpu" else len(self._devices))
+
+    def machine(self) -> Machine:
+        return Machine.of(self._devices[0])
+
+    def workers(self) -> int:
+        return self._workers
+
+    def start(self, job: Job, blocks: int) -> None:
+        threads, machine = min(self._workers, blocks), self.machine()
+        needed = max(_prepare(job, device) for device in self._devices[:threads])
+        if machine.platform == "cpu":
+            threads = max(1, min(threads, machine.memory // (2 * needed)))
+        self._job, self._executor = job, self._executor or _own_threads(threads)
+        self._free: queue.SimpleQueue[jax.Device] = queue.SimpleQueue()
+        for device in itertools.islice(itertools.cycle(self._devices), threads):
+            self._free.put(device)
+
+    def submit(self, first: int, stop: int) -> Future[Chunk]:
+        assert self._executor is not None
+        return self._executor.submit(_on_free_device, self._job, first, stop, self._free)
+
+
+def _on_free_device(job: Job, first: int, stop: int, free: queue.SimpleQueue[jax.Device]) -> Chunk:
+    device = free.get()
+    try:
+        return job.chunk(first, stop, device)
+    finally:
+        free.put(device)
+
+
+class _Processes(Pool):
+    """Workers elsewhere, each on its own default device. The job goes to them, and chunks come back, as messages."""
+
+    def __init__(self, executor: Executor, workers: int | None) -> None:
+        self._executor, self._workers = executor, workers
+
+    def machine(self) -> Machine:
+        return self._executor.submit(_own_machine).result()
+
+    def workers(self) -> int:
+        return self._workers or cores()
+
+    def window(self) -> int:
+        return max(super().window(), _REMOTE_WINDOW)
+
+    def start(self, job: Job, blocks: int) -> None:
+        import cloudpickle
+
+        self._job: Any = cloudpickle.dumps(job)
+
+    def submit(self, first: int, stop: int) -> Future[Chunk]:
+        return self._executor.submit(_remote_chunk, self._job, first, stop)
+
+
+class _Cluster(_Processes):
+    """Dask schedules the chunks, and runs again those of a worker that dies."""
+
+    def __init__(self, client: Any, workers: int | None) -> None:
+        super().__init__(client.get_executor(pure=False), workers)
+        self._client = client
+
+    def workers(self) -> int:
+        return self._workers or sum(self._client.nthreads().values()) or 1
+
+    def start(self, job: Job, blocks: int) -> None:
+        super().start(job, blocks)
+        self._job = self._client.submit(bytes, self._job)  # sent once, and unlike scattered data it outlives a worker
+
+
+def _own_machine() -> Machine:
+    return Machine.of(_devices()[0])
+
+
+@functools.lru_cache(maxsize=4)
+def _unpacked(message: bytes) -> Job:
+    """The job in `message`. Unpickling users' functions again would make new ones, and so a new program."""
+    job = pickle.loads(message)
+    _prepare(job, _devices()[0])
+    return job
+
+
+def _remote_chunk(message: bytes, first: int, stop: int) -> Chunk:
+    with _UNPACKING:
+        job = _unpacked(message)
+    return job.chunk(first, stop, _devices()[0])

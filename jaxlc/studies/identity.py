@@ -1,0 +1,73 @@
+"""Digests that say whether two studies, or two programs, are the same."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from jaxlc.model.functions import Function
+
+_FOREIGN = "foreign code"
+_PRESENTATION = ("analysis", "interop", "report")  # nothing in these packages changes a run's numbers
+
+
+def digest(*parts: Any) -> str:
+    """A short, stable hash of bytes, and of the text of anything else."""
+    hashed = hashlib.sha256()
+    for part in parts:
+        hashed.update(hashlib.sha256(part if isinstance(part, bytes) else repr(part).encode()).digest())
+    return hashed.hexdigest()[:20]
+
+
+def _source_digest() -> str:
+    package = Path(__file__).parents[1]
+    sources = [path for path in package.rglob("*.py") if path.relative_to(package).parts[0] not in _PRESENTATION]
+    return digest(*sorted(path.read_bytes().replace(b"\r\n", b"\n") for path in sources))
+
+
+SOURCE = _source_digest()  # read on import, so that it describes the code that is running
+
+
+def fingerprint(tree: Any, *, values: bool = True) -> str:
+    """A digest of the types, settings and shapes in `tree`, and of its numbers unless `values` is false.
+
+    It says nothing of what users' own functions and classes do; see `is_built_in`.
+    """
+    return digest(*_described(tree, values))
+
+
+def is_built_in(tree: Any) -> bool:
+    """Whether `tree` holds only numbers and jaxlc's own types, so that its fingerprint fixes what it computes."""
+    return not any(part is _FOREIGN for part in _described(tree, False))
+
+
+def _described(node: Any, values: bool) -> Iterator[Any]:
+    children: Any = ()
+    if isinstance(node, jax.Array) and jax.dtypes.issubdtype(node.dtype, jax.dtypes.prng_key):
+        children = [str(node.dtype), jax.random.key_data(node)]
+    elif eqx.is_array(node):
+        yield node.shape, str(node.dtype)
+        yield np.asarray(node).tobytes() if values else None
+    elif node is None or isinstance(node, bool | int | float | str):
+        yield (node,)
+    elif isinstance(node, Function):
+        leaves = [other if array is None else array for array, other in zip(node.arrays, node.others)]
+        children = [node.arrays, jax.tree.unflatten(node.structure, leaves)]
+    elif isinstance(node, tuple | list | dict):
+        yield len(node)
+        children = node.items() if isinstance(node, dict) else node
+    elif dataclasses.is_dataclass(node) and not isinstance(node, type):
+        kind = type(node)
+        yield (kind.__module__, kind.__name__) if kind.__module__.startswith("jaxlc.") else _FOREIGN
+        children = [getattr(node, field.name) for field in dataclasses.fields(node)]
+    else:
+        yield _FOREIGN
+    for child in children:
+        yield from _described(child, values)

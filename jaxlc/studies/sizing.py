@@ -1,0 +1,126 @@
+"""How many runs to compute side by side, and whether a study fits in memory."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import psutil
+
+from jaxlc.numerics.batching import lanes_for
+from jaxlc.planning.lq import LQPlanner
+from jaxlc.studies.task import Task
+
+_WIDTHS = (64, 32, 16, 10, 8, 4, 1)  # few, so that another number of runs seldom needs another program
+_VECTOR = 16
+_SLOW_BLOCK = 2.0  # seconds; beyond this, progress and storage want a finer grain
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+class Machine(NamedTuple):
+    """Where chunks run: the kind of device, and its memory in bytes."""
+
+    platform: str
+    memory: int
+
+    @classmethod
+    def of(cls, device: jax.Device) -> Machine:
+        """The machine that `device` is."""
+        limit = None if device.platform == "cpu" else (device.memory_stats() or {}).get("bytes_limit")
+        return cls(device.platform, limit or host_memory())
+
+
+def cores() -> int:
+    """How many cores this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def host_memory() -> int:
+    """The bytes of memory that this machine has, or that its container allows."""
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.is_file() else ""
+    return min(psutil.virtual_memory().total, int(limit) if limit.isdecimal() else 2**63)
+
+
+def _itemsize(task: Task) -> int:
+    return 8 if task.settings.enable_x64 else 4
+
+
+def result_bytes(task: Task) -> int:
+    """The size of one run's result."""
+    n, k, course = task.problem.n, task.problem.k, task.course
+    return _itemsize(task) * (4 * len(course.batches) + (len(course.recorded) + 1) * n * (n + k) + 4)
+
+
+def working_bytes(task: Task) -> int:
+    """An estimate of the memory that one run needs while it is computed: some tables of matrices over time."""
+    problem = task.problem
+    return 6 * _itemsize(task) * (problem.steps + 64) * (problem.n + problem.k + 1) ** 2 + 2 * result_bytes(task)
+
+
+def _gigabytes(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB"
+
+
+def require_room_for_results(tasks: Iterable[Task]) -> None:
+    """Refuse studies whose results, and the copy that summing or writing them makes, cannot be held."""
+    needed = 2 * sum(task.runs * result_bytes(task) for task in tasks)
+    if needed > host_memory():
+        raise ValueError(
+            f"the results need about {_gigabytes(needed)} of memory, but there is {_gigabytes(host_memory())}: "
+            "use fewer runs or phases, or keep fewer matrices with record"
+        )
+
+
+def require_room_to_run(needed: int, width: int, machine: Machine) -> None:
+    """Refuse to compute `width` runs at a time, if that needs more bytes than `machine` has."""
+    if needed > machine.memory:
+        what, fix = ("one run needs", "fewer steps or states")
+        if width > 1:
+            what, fix = f"{width:,} runs at a time need", "a smaller chunk"
+        raise ValueError(
+            f"{what} about {_gigabytes(needed)} of memory, but there is {_gigabytes(machine.memory)}: use {fix}"
+        )
+
+
+def is_exact(task: Task) -> bool:
+    """Whether the learner plans by the Riccati equation."""
+    return isinstance(task.learner.planner_for(task.problem), LQPlanner)
+
+
+def width_for(task: Task, machine: Machine, workers: int, plan_bytes: int) -> int:
+    """How many runs one call should compute. `plan_bytes` is the size of the optimal plan, if it is not an LQ one."""
+    fitting = max(1, machine.memory // (2 * (working_bytes(task) + 4 * plan_bytes)))
+    if machine.platform != "cpu":
+        tiles = 2**25 * _itemsize(task) * _simulates_paths(task)  # on an accelerator every run has its own
+        fitting = max(1, min(fitting, machine.memory // (4 * tiles + 1)))
+        rounds = math.ceil(task.runs / (workers * fitting))
+        share = math.ceil(task.runs / (workers * rounds))
+        unit = 1 << max(share.bit_length() - 3, 0)
+        return min(fitting, math.ceil(share / unit) * unit)
+    if not is_exact(task):
+        return 1  # a grid or a network fills the vector units by itself
+    widths = [width for width in _WIDTHS if width <= min(lanes_for(task.problem.n), max(1, fitting // workers))]
+    seconds = {width: _block_seconds(task, width) for width in widths}
+    spans = {width: math.ceil(task.runs / (width * workers)) * seconds[width] for width in widths}
+    good = [width for width in widths if spans[width] <= 1.05 * min(spans.values())]
+    return next((width for width in good if seconds[width] <= _SLOW_BLOCK), good[-1])
+
+
+def _simulates_paths(task: Task) -> bool:
+    problem, course = task.problem, task.course
+    collapses = problem.dynamics.jumps is None and not task.learner.estimator.extra_regressors and is_exact(task)
+    return course.engine == "paths" or not collapses
+
+
+def _block_seconds(task: Task, width: int) -> float:
+    """A rough model of a call's time on one core: matrices go in lanes, and paths one run after another."""
+    n, steps, batches = task.problem.n, task.problem.steps, task.course.batches
+    lane = 4e-8 * n**2 * len(batches) * steps
+    paths = 7e-9 * n * sum(batches) * steps * _simulates_paths(task)
+    return lane * (4 if width == 1 else 4 + _VECTOR * math.ceil(width / _VECTOR)) + paths * width

@@ -1,0 +1,66 @@
+"""What a study computes, apart from where and in what pieces."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxlc.learning.course import Course, Record, course_of
+from jaxlc.learning.learner import Learner
+from jaxlc.model import validation as check
+from jaxlc.model.functions import Function
+from jaxlc.model.problem import Problem
+from jaxlc.numerics.random import key_or_default
+from jaxlc.studies.programs import Settings
+
+MAX_RUNS = 10**9
+
+Draw = Callable[[Array, Problem, Learner], tuple[Problem, Learner]]
+
+
+class Task(NamedTuple):
+    """The checked arguments of `study`. The key is held as its words and the name of its generator."""
+
+    problem: Problem
+    learner: Learner
+    draw: Function | None
+    course: Course
+    runs: int
+    key: np.ndarray
+    generator: str
+    settings: Settings
+
+    @property
+    def precision(self) -> str:
+        """ "float64" or "float32"."""
+        return "float64" if self.settings.enable_x64 else "float32"
+
+
+def task_of(
+    problem: Problem,
+    learner: Learner,
+    episodes: int,
+    runs: int,
+    key: Array | None,
+    engine: str,
+    record: Record,
+    draw: Draw | None,
+) -> Task:
+    """Check a study's arguments."""
+    key = key_or_default(key)
+    if not check.known(problem, learner, key):
+        raise TypeError("study runs on the host, so it cannot be traced: under jit or vmap, use jaxlc.learn")
+    return Task(
+        problem,
+        learner,
+        None if draw is None else Function("draw", draw),
+        course_of(problem, learner, episodes, engine, record),
+        check.count("runs", runs, most=MAX_RUNS),
+        np.asarray(jax.random.key_data(key)),
+        str(jax.random.key_impl(key)),
+        Settings.current(),
+    )
