@@ -15,6 +15,7 @@ from jaxlc.model import validation as check
 from jaxlc.model.policies import Policy, as_policy
 from jaxlc.model.problem import Problem, require_problem
 from jaxlc.numerics.random import key_or_default
+from jaxlc.numerics.xla import fresh
 
 
 def evaluate(
@@ -36,7 +37,7 @@ def evaluate(
         episodes: how many to simulate, in place of the default.
     """
     require_problem(problem)
-    policy, key = as_policy(policy, problem), key_or_default(key)
+    problem, policy, key = fresh(problem, as_policy(policy, problem), key_or_default(key))
     episodes = None if episodes is None else check.count("episodes", episodes, least=2)
     if policy.affine and problem.cost.quadratic and not problem.dynamics.controlled:
         return _exact(problem, policy)

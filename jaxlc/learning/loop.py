@@ -19,6 +19,7 @@ from jaxlc.learning.state import State
 from jaxlc.model.policies import as_policy
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.random import Stream, key_or_default
+from jaxlc.numerics.xla import fresh
 from jaxlc.simulation.scheme import discretise
 
 
@@ -42,7 +43,8 @@ def learn(
             does not depend on the batch, for affine policies under Gaussian noise. "auto" takes the faster valid one.
         record: the phases whose A and B to keep: "all", a list, or how many log-spaced ones (64 by default).
     """
-    return run(problem, learner, course_of(problem, learner, episodes, engine, record), key_or_default(key))
+    course = course_of(problem, learner, episodes, engine, record)
+    return run(*fresh(problem, learner), course, key_or_default(key))
 
 
 class _Carry(NamedTuple):

@@ -14,7 +14,7 @@ from jaxlc.model.functions import at
 from jaxlc.model.hamiltonian import advantage, best_action
 from jaxlc.model.problem import Problem
 
-_PRICES = 2.0 ** np.arange(-40, 40.25, 0.25)  # candidates, relative to a first guess
+_OCTAVES = 40  # prices are tried this far on either side of a first guess
 
 
 class Scales(NamedTuple):
@@ -74,7 +74,7 @@ def _action_scales(problem: Problem, stake: Array) -> tuple[Array, Array]:
     guess = jnp.where(curvature > 0, jnp.sqrt(2 * stake * curvature), stake)
     if cost.penalty is None and cost.running is None:
         return guess / curvature, guess
-    prices = guess[:, None] * _PRICES[None, :]
+    prices = guess[:, None] * 2.0 ** np.linspace(-_OCTAVES, _OCTAVES, 8 * _OCTAVES + 1)[None, :]
     axes = (jnp.eye(k)[:, :, None] * prices[None]).reshape(k, -1)
     tried = jnp.concatenate([axes, -axes], axis=1)
     x = jnp.broadcast_to(problem.start_moments()[0][:, None], (problem.n, tried.shape[1]))

@@ -19,6 +19,7 @@ from jaxlc.model.hamiltonian import best_action
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.dense import apply
 from jaxlc.numerics.random import Stream, counters
+from jaxlc.numerics.xla import fresh
 
 
 class Policy(eqx.Module):
@@ -50,7 +51,7 @@ class Policy(eqx.Module):
             raise ValueError(f"x must have shape (..., {self.states}), but has shape {x.shape}")
         if np.ndim(t):
             raise ValueError(f"t must be one time, but has shape {np.shape(t)}: use jax.vmap for several")
-        return _act_on_rows(self, t, x)
+        return _act_on_rows(*fresh(self, t, x))
 
 
 @jax.jit

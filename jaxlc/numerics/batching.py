@@ -14,14 +14,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap, sequential_vmap
 
+from jaxlc.numerics.xla import on_cpu
+
 T = TypeVar("T")
 LANE_SIZE = 32  # matrices larger than this go to BLAS one at a time
 _VECTOR = 16  # lanes come in multiples of the widest vector register
-
-
-def on_cpu() -> bool:
-    """Whether programs are being laid out for a CPU, rather than for an accelerator."""
-    return jax.default_backend() == "cpu"
 
 
 def one_by_one(kernel: Callable[..., T], *args: Any) -> T:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlc.numerics.random import Stream
+from jaxlc.numerics.random import Stream, log
 
 _PASS = 8  # Poisson probabilities compared in one pass over the draws
 
@@ -56,18 +56,18 @@ def gamma(stream: Stream, i: Array, j: Array, shape: Array) -> Array:
     """
     shape = lax.stop_gradient(shape)
     size = jnp.broadcast_shapes(i.shape, j.shape, shape.shape, stream.k0.shape)
-    shape = jnp.broadcast_to(shape, size)
     d = jnp.where(shape < 1, shape + 1, shape) - 1 / 3
+    spread, boost = lax.rsqrt(9 * d), jnp.where(shape < 1, 1 / shape, 0.0)
 
     def propose(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         attempt, drawn = carry
-        y = stream.branch(2 * attempt).normal(i, j) * lax.rsqrt(9 * d)
+        y = stream.branch(2 * attempt).normal(i, j) * spread
         series = y**4 * (-1 / 4 + y * (1 / 5 + y * (-1 / 6 + y * (1 / 7 - y / 8))))
-        remainder = jnp.where(jnp.abs(y) < 0.03, series, jnp.log(jnp.maximum(1 + y, 0)) - y + y**2 / 2 - y**3 / 3)
+        remainder = jnp.where(jnp.abs(y) < 0.03, series, log(jnp.maximum(1 + y, 1e-30)) - y + y**2 / 2 - y**3 / 3)
         # What is left of the exponential past the threshold is again exponential, and serves as U.
         spare = stream.branch(2 * attempt + 1).exponential(i, j) + 3 * d * remainder
-        value = d * (1 + y) ** 3 * jnp.where(shape < 1, jnp.exp(-spare / shape), 1.0)
-        return attempt + 1, jnp.where((drawn < 0) & ~(spare <= 0), value, drawn)
+        value = d * (1 + y) ** 3 * jnp.exp(-spare * boost)
+        return attempt + 1, jnp.where((drawn < 0) & ~((spare <= 0) | (y <= -1)), value, drawn)
 
     return lax.while_loop(lambda carry: jnp.any(carry[1] < 0), propose, (jnp.int32(0), jnp.full(size, -1.0, d.dtype)))[
         1

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlc.numerics.batching import repeat
-from jaxlc.numerics.lanes import eye, norm, product, solve, stored, transpose
+from jaxlc.numerics.lanes import diagonal, eye, fold, norm, product, solve, transpose
+from jaxlc.numerics.xla import stored
 
 MAX_DOUBLINGS = 80
 
@@ -38,7 +39,7 @@ class LinearFlow(NamedTuple):
 
 def pairing(a: Array, b: Array) -> Array:
     """tr(a'b), [1, 1, lanes]."""
-    return (a * b).sum((0, 1), keepdims=True)
+    return fold(lax.add, stored(fold(lax.add, a * b, -3)), -2)
 
 
 def linear_flow(F: Array, C: Array, W: Array, *, smooth: bool) -> LinearFlow:
@@ -83,7 +84,7 @@ def riccati_flows(A: Array, S: Array, Q: Array, depth: int, *, smooth: bool) -> 
     def double(j: Array, flows: Array) -> Array:
         D, G, H = flow = lax.dynamic_index_in_dim(flows, jnp.minimum(j + 1, depth), keepdims=False)
         GH = stored(product(G, H))
-        solved = solve(eye(GH) + GH, jnp.concatenate([D - GH, G], axis=1))
+        solved = _solve_closed(GH, H, jnp.concatenate([D - GH, G], axis=1))
         Y, Z = solved[:, :n], solved[:, n:]
         Z, V = stored(Z + product(D, Z)), stored(H + product(H, Y))
         doubled = [D + Y + product(D, Y), G + Z + product(Z, transpose(D)), H + V + product(transpose(D), V)]
@@ -98,6 +99,14 @@ def riccati_step(flow: Array, P: Array) -> Array:
     """P after one of `riccati_flows`. A gentle step is added as an increment, which rounds least."""
     D, G, H = flow
     GP = stored(product(G, P))
-    gentle = stored((norm(GP) + norm(D) < 0.5).astype(P.dtype))
-    PY = stored(product(P, solve(eye(GP) + GP, D + (1 - gentle) * eye(GP) - gentle * GP)))
+    gentle = (fold(lax.max, diagonal(jnp.abs(GP) + jnp.abs(D)), -3) < 0.25).astype(P.dtype)
+    PY = stored(product(P, _solve_closed(GP, P, D + (1 - gentle) * eye(GP) - gentle * GP)))
     return gentle * P + (H + PY + product(transpose(D), gentle * P + PY))
+
+
+def _solve_closed(GP: Array, P: Array, right: Array) -> Array:
+    """(I + G P)^-1 right. Rows are scaled by about sqrt(P_ii), so that the states' units do not sway the pivots."""
+    size = jnp.clip(lax.stop_gradient(diagonal(P)), 1e-30, 1e30).astype(jnp.float32)
+    exponent = (lax.bitcast_convert_type(size, jnp.int32) >> 24) + 64
+    scale = lax.bitcast_convert_type(exponent << 23, jnp.float32).astype(P.dtype)
+    return solve(scale * (eye(GP) + GP), scale * right)

@@ -6,6 +6,8 @@ A single large matrix (one lane) goes to BLAS and LAPACK instead, so a kernel is
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,9 @@ from jax import Array, lax
 
 from jaxlc.numerics.batching import lanewise
 from jaxlc.numerics.dense import UNROLLED, matmul
+from jaxlc.numerics.xla import stored
+
+_WRITTEN_OUT = 4  # up to this order, a factorisation's loop over columns is unrolled
 
 
 def transpose(a: Array) -> Array:
@@ -46,25 +51,33 @@ def product(a: Array, b: Array) -> Array:
     return functools.reduce(lax.add, (lax.mul(_cut(a, j, -2), _cut(b, j, -3)) for j in range(a.shape[-2])))
 
 
-def stored(a: Array) -> Array:
-    """`a`, computed once. XLA would otherwise recompute an entry for each entry of a product that reads it."""
-    return lax.optimization_barrier(a)
+def fold(combine: Callable[[Array, Array], Array], a: Array, axis: int) -> Array:
+    """Reduce the rows (axis -3) or columns (-2) by `lax.add` or `lax.max`, keeping the axis. Unlike a reduction, it fuses."""
+    if a.shape[-1] == 1 and a.shape[axis] > UNROLLED:
+        return (jnp.sum if combine is lax.add else jnp.max)(a, axis, keepdims=True)
+    return functools.reduce(combine, (_cut(a, i, axis) for i in range(a.shape[axis])))
 
 
-def trace(a: Array) -> Array:
-    """The sum of the diagonal, [..., 1, 1, lanes]."""
-    if a.shape[-2] > UNROLLED:
-        return jnp.trace(a, axis1=-3, axis2=-2)[..., None, None, :]
-    return functools.reduce(lax.add, (_cut(_cut(a, j, -2), j, -3) for j in range(a.shape[-2])))
+def diagonal(a: Array) -> Array:
+    """The diagonal of a [n, n, lanes] as a column, [n, 1, lanes]."""
+    return lax.slice_in_dim(a.reshape(-1, 1, a.shape[-1]), 0, None, len(a) + 1)
 
 
 def norm(a: Array) -> Array:
-    """The largest row sum of |a|, [..., 1, 1, lanes], with no derivative."""
-    a = jnp.abs(lax.stop_gradient(a))
-    if a.shape[-2] > UNROLLED:
-        return a.sum(-2, keepdims=True).max(-3, keepdims=True)
-    rows = functools.reduce(lax.add, (_cut(a, j, -2) for j in range(a.shape[-2])))
-    return functools.reduce(lax.max, (_cut(rows, i, -3) for i in range(a.shape[-3])))
+    """The largest row sum of |a|, [1, 1, lanes], with no derivative."""
+    return fold(lax.max, stored(fold(lax.add, jnp.abs(lax.stop_gradient(a)), -2)), -3)
+
+
+def _at(a: Array, index: Array | int, axis: int) -> Array:
+    if isinstance(index, int):
+        return _cut(a, index, axis)
+    return lax.dynamic_slice_in_dim(a, index, 1, axis=a.ndim + axis, allow_negative_indices=False)
+
+
+def _over_columns(body: Callable[[Array, Any], Array], a: Array, n: int) -> Array:
+    if n <= _WRITTEN_OUT:
+        return functools.reduce(lambda a, c: stored(body(a, c)), range(n), a)
+    return lax.scan(lambda a, c: (body(a, c), None), a, np.arange(n, dtype=np.int32))[0]
 
 
 @jax.jit
@@ -75,27 +88,25 @@ def solve(a: Array, b: Array) -> Array:
         return b / a
     if _is_large(a):
         return jnp.linalg.solve(a[..., 0], b[..., 0])[..., None]
-    row = lax.broadcasted_iota(jnp.int32, (n, 1, 1), 0)
+    row = np.arange(n, dtype=np.int32).reshape(n, 1, 1)
 
-    def eliminate(both: Array, c: Array) -> tuple[Array, None]:
-        column = lax.dynamic_slice_in_dim(both, c, 1, axis=1, allow_negative_indices=False)
-        here = lax.dynamic_slice_in_dim(both, c, 1, axis=0, allow_negative_indices=False)
-        sizes = jnp.where(row >= c, jnp.abs(column), -1.0)
-        largest, pivot = _cut(sizes, 0, -3), jnp.zeros((1, 1, a.shape[-1]), jnp.int32)
-        for i in range(1, n):
-            size = _cut(sizes, i, -3)
-            pivot, largest = jnp.where(size > largest, i, pivot), jnp.maximum(size, largest)
-        pivot = stored(pivot)
-        chosen, scale = _cut(both, 0, -3), _cut(column, 0, -3)
-        for i in range(1, n):
+    def eliminate(both: Array, c: Any) -> Array:
+        column, here = _at(both, c, -2), _at(both, c, -3)
+        corner = _at(column, c, -3)
+        chosen, scale, pivot = here, corner, jnp.full(corner.shape, c, jnp.int32)
+        for i in range(c + 1 if isinstance(c, int) else 1, n):
+            better = (jnp.abs(_cut(column, i, -3)) > jnp.abs(scale)) & (i > c)
+            scale, pivot = jnp.where(better, _cut(column, i, -3), scale), jnp.where(better, i, pivot)
+        if not isinstance(c, int):
+            scale, pivot = stored(jnp.stack([scale, pivot.astype(a.dtype)]))
+            pivot = pivot.astype(jnp.int32)
+        for i in range(c + 1 if isinstance(c, int) else 1, n):
             chosen = jnp.where(pivot == i, _cut(both, i, -3), chosen)
-            scale = jnp.where(pivot == i, _cut(column, i, -3), scale)
-        chosen = stored(chosen / scale)
-        corner = lax.dynamic_slice_in_dim(column, c, 1, axis=0, allow_negative_indices=False)
+        chosen = chosen / jnp.broadcast_to(scale, chosen.shape)
         swapped = jnp.where(row == pivot, here, both) - jnp.where(row == pivot, corner, column) * chosen
-        return jnp.where(row == c, chosen, swapped), None
+        return jnp.where(row == c, chosen, swapped)
 
-    return lax.scan(eliminate, jnp.concatenate([a, b], axis=1), jnp.arange(n, dtype=jnp.int32))[0][:, n:]
+    return _over_columns(eliminate, stored(jnp.concatenate([a, b], axis=1)), n)[:, n:]
 
 
 @jax.jit
@@ -107,22 +118,18 @@ def triangular_factor(a: Array) -> Array:
     m, n = a.shape[:2]
     if _is_large(a):
         return jnp.linalg.qr(a[..., 0], mode="r")[..., None]
-    row = lax.broadcasted_iota(jnp.int32, (m, 1, 1), 0)
+    row = np.arange(m, dtype=np.int32).reshape(m, 1, 1)
 
-    def reflect(a: Array, c: Array) -> tuple[Array, None]:
-        column = jnp.where(row >= c, lax.dynamic_slice_in_dim(a, c, 1, axis=1, allow_negative_indices=False), 0.0)
-        here = lax.dynamic_slice_in_dim(a, c, 1, axis=0, allow_negative_indices=False)
-        overlaps = stored(functools.reduce(lax.add, (_cut(column, i, -3) * _cut(a, i, -3) for i in range(m))))
-        corner, square = (
-            lax.dynamic_slice_in_dim(x, c, 1, axis=1, allow_negative_indices=False) for x in (here, overlaps)
-        )
+    def reflect(a: Array, c: Any) -> Array:
+        column, here = jnp.where(row >= c, _at(a, c, -2), 0.0), _at(a, c, -3)
+        below = range(c if isinstance(c, int) else 0, m)
+        overlaps = stored(functools.reduce(lax.add, (_cut(column, i, -3) * _cut(a, i, -3) for i in below)))
+        corner, square = _at(here, c, -2), _at(overlaps, c, -2)
         length = jnp.where(corner < 0, -1.0, 1.0) * jnp.sqrt(square)
-        flat = square == 0
-        top = jnp.where(flat, here, overlaps / length)
-        top, step = stored((top, jnp.where(flat, 0.0, (top + here) / (length + corner))))
-        return jnp.where(row == c, top, a - column * step), None
+        top = jnp.where(square == 0, here, overlaps / length)
+        return jnp.where(row == c, top, a - column * jnp.where(square == 0, 0.0, (top + here) / (length + corner)))
 
-    return lax.scan(reflect, a, jnp.arange(n, dtype=jnp.int32))[0][:n]
+    return _over_columns(reflect, stored(a), n)[:n]
 
 
 def solve_one(a: Array, b: Array) -> Array:

@@ -12,11 +12,12 @@ from jax import Array, lax
 
 from jaxlc.numerics.batching import lanewise
 from jaxlc.numerics.doubling import linear_flow, pairing
-from jaxlc.numerics.lanes import norm, product, stored, transpose
+from jaxlc.numerics.lanes import norm, product, transpose
+from jaxlc.numerics.xla import stored
 
 # The commutator-free Magnus method of order 4: an interval is two halves with frozen coefficients, each of them
 # this mix of the values at the interval's start, middle and end.
-HALVES = np.array([[3.0, 4.0, -1.0], [-1.0, 4.0, 3.0]]) / 12
+HALVES = ((3 / 12, 4 / 12, -1 / 12), (-1 / 12, 4 / 12, 3 / 12))
 _STIFF = 2.0  # past this norm of a half's generator, doubling replaces the series
 _TOLERANCE = 1e-7  # the series stops at terms this small; the Magnus method's own error is larger
 

@@ -7,9 +7,10 @@ on how the work is cut into tiles, chunks or workers.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -75,7 +76,7 @@ class Stream(NamedTuple):
 
     def exponential(self, i: ArrayLike, j: ArrayLike) -> Array:
         """Standard exponential draws."""
-        return -_log(self.uniform(i, j))
+        return -log(self.uniform(i, j))
 
     def normal(self, i: ArrayLike, j: ArrayLike) -> Array:
         """Standard normal draws by Box-Muller; float32 and float64 give the same draws, to rounding."""
@@ -92,28 +93,36 @@ def _unit(word: Array) -> Array:
     return jnp.minimum(u, 1 - jnp.finfo(u.dtype).epsneg)
 
 
-def _horner(x: Array, coefficients: Sequence[float]) -> Array:
-    total = x * coefficients[-1] + coefficients[-2]
-    for coefficient in reversed(coefficients[:-2]):
-        total = total * x + coefficient
-    return total
+def _polynomial(x: Array, coefficients: Sequence[Any]) -> Array:
+    """Estrin's scheme, whose short chains of dependent steps suit a kernel that waits on latency."""
+    if len(coefficients) == 1:
+        return coefficients[0]
+    pairs = [high * x + low for low, high in zip(coefficients[::2], coefficients[1::2])]
+    return _polynomial(x * x, pairs + list(coefficients[2 * len(pairs) :]))
 
 
-def _log(u: Array) -> Array:
-    """log(u) for u in (0, 1), as e log 2 + 2 atanh((m - 1) / (m + 1)). XLA's own is scalar in float64."""
+@functools.cache
+def _log_polynomial(degree: int) -> list[float]:
+    """log(1 + y) / y for 1 + y within sqrt(2) of 1."""
+    fit = np.polynomial.Chebyshev.interpolate(lambda y: np.log1p(y) / y, degree, domain=[0.5**0.5 - 1, 2**0.5 - 1])
+    return fit.convert(kind=np.polynomial.Polynomial).coef.tolist()
+
+
+def log(u: Array) -> Array:
+    """log(u) for u from 1e-37 to 1e37. XLA's own is scalar in float64, and a division would split the fused kernel."""
     exponent = (lax.bitcast_convert_type(u.astype(jnp.float32), jnp.int32) - 0x3F3504F3) >> 23
-    m = u * lax.bitcast_convert_type((127 - exponent) << 23, jnp.float32).astype(u.dtype)  # within sqrt(2) of 1
-    s = (m - 1) / (m + 1)
-    terms = 4 if u.dtype == jnp.float32 else 10
-    return exponent.astype(u.dtype) * math.log(2) + s * _horner(s * s, [2 / (2 * j + 1) for j in range(terms)])
+    y = u * lax.bitcast_convert_type((127 - exponent) << 23, jnp.float32).astype(u.dtype) - 1
+    return exponent.astype(u.dtype) * math.log(2) + y * _polynomial(
+        y, _log_polynomial(8 if u.dtype == jnp.float32 else 18)
+    )
 
 
 @jax.jit
 def _box_muller(radial: Array, angular: Array) -> Array:
     angle = (lax.bitcast_convert_type(angular, jnp.int32) | 1).astype(float) * (math.pi * 2.0**-32)
     terms = 6 if angle.dtype == jnp.float32 else 11
-    sine = angle * _horner(angle * angle, [(-1) ** j / math.factorial(2 * j + 1) for j in range(terms)])
-    return jnp.sqrt(-2 * _log(_unit(radial))) * sine
+    sine = angle * _polynomial(angle * angle, [(-1) ** j / math.factorial(2 * j + 1) for j in range(terms)])
+    return jnp.sqrt(-2 * log(_unit(radial))) * sine
 
 
 def key_or_default(key: Array | None) -> Array:

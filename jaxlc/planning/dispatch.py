@@ -9,6 +9,7 @@ from jaxlc.model.convexity import require_convex
 from jaxlc.model.policies import Plan
 from jaxlc.model.problem import Problem, require_problem
 from jaxlc.numerics.random import key_or_default
+from jaxlc.numerics.xla import fresh
 from jaxlc.planning.lq import LQPlanner
 from jaxlc.planning.planner import Planner
 from jaxlc.planning.riccati_equation import finite_or_stiff
@@ -24,10 +25,10 @@ def plan(problem: Problem, planner: Planner | None = None, key: Array | None = N
     """
     chosen, key = checked_planner(problem, planner), key_or_default(key)
     if not isinstance(chosen, LQPlanner):
-        return _solve(chosen, problem, key)
+        return _solve(*fresh(chosen, problem, key))
     implicit = LQPlanner(stiff=True, lean=chosen.lean)
     return finite_or_stiff(
-        lambda stiff: _solve(implicit if stiff else chosen, problem, key), problem, lambda p: p.value
+        lambda stiff: _solve(implicit if stiff else chosen, *fresh(problem, key)), problem, lambda p: p.value
     )
 
 

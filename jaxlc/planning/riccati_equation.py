@@ -21,8 +21,9 @@ from jaxlc.model.quadratic import Quadratic, homogeneous, terminal_weight
 from jaxlc.numerics.batching import lanewise
 from jaxlc.numerics.dense import matmul
 from jaxlc.numerics.doubling import riccati_flows, riccati_step
-from jaxlc.numerics.lanes import product, solve_one, stored, transpose
+from jaxlc.numerics.lanes import product, solve_one, transpose
 from jaxlc.numerics.mesh import Mesh
+from jaxlc.numerics.xla import stored
 
 T = TypeVar("T")
 _MAX_SOLVER_STEPS = 2**16

@@ -14,6 +14,7 @@ from jaxlc.model.marks import Normal
 from jaxlc.numerics.dense import apply, einsum, psd_factor
 from jaxlc.numerics.distributions import gamma, poisson
 from jaxlc.numerics.random import Stream, counters
+from jaxlc.numerics.xla import stored
 from jaxlc.simulation.scheme import LADDER, Scheme
 
 START, DIFFUSION, DITHER, JUMPS = range(4)  # branches of an episode's stream
@@ -21,7 +22,7 @@ START, DIFFUSION, DITHER, JUMPS = range(4)  # branches of an episode's stream
 
 def normals(stream: Stream, episodes: Array, steps: int, rows: int) -> Array:
     """Standard normal draws [steps, rows, m] for the `episodes` [m]."""
-    return lax.optimization_barrier(stream.normal(episodes[None, None, :], counters((steps, rows, 1))))
+    return stored(stream.normal(episodes[None, None, :], counters((steps, rows, 1))))
 
 
 def starts(scheme: Scheme, stream: Stream, episodes: Array) -> Array:
@@ -63,7 +64,7 @@ def _add_jumps(noise: Array, scheme: Scheme, jumps: Jumps, stream: Stream, episo
         return _add_arrivals(noise, (jumps.marks, scheme.ladder), lax.stop_gradient(jumps.rate * dt), stream, episodes)
     # Given the clock (for normal marks, their count), the jumps of a step add up to one normal draw.
     spread = apply(psd_factor(cov), normals(stream.branch(1), episodes, steps, len(mean)))
-    total = (clock - expected) * mean[None, :, None] + lax.optimization_barrier(jnp.sqrt(clock)) * spread
+    total = (clock - expected) * mean[None, :, None] + stored(jnp.sqrt(clock)) * spread
     if scheme.ladder is None:
         return noise + total
     index, left = jnp.arange(steps)[:, None], stream.branch(2).uniform(*each)[:, 0]

@@ -14,6 +14,7 @@ from jaxlc.model.policies import Policy
 from jaxlc.numerics.batching import one_by_one
 from jaxlc.numerics.dense import apply
 from jaxlc.numerics.random import Stream, counters
+from jaxlc.numerics.xla import stored
 from jaxlc.simulation.gains import Gains
 from jaxlc.simulation.rollout import affine_rollout, close_loop, rollout
 from jaxlc.simulation.scheme import Scheme
@@ -93,7 +94,7 @@ def _by_steps(
 ) -> Statistics:
     def statistics(episodes: Array, played: Array) -> Statistics:
         x, a, noise = rollout(truth, policy, stream, episodes)
-        z = lax.optimization_barrier(jnp.concatenate([x[:-1], a], axis=1))
+        z = stored(jnp.concatenate([x[:-1], a], axis=1))
         residual = apply(mismatch.slope, z) + (noise if mismatch.offset is None else noise + mismatch.offset)
         return summed(z, residual, truth.problem.dt, screen, played)
 

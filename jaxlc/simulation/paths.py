@@ -13,8 +13,8 @@ from jax import Array, lax
 from jaxlc.model import validation as check
 from jaxlc.model.policies import Policy, as_policy
 from jaxlc.model.problem import Problem, require_problem
-from jaxlc.numerics.batching import on_cpu
 from jaxlc.numerics.random import Stream, counters, key_or_default
+from jaxlc.numerics.xla import fresh, on_cpu
 from jaxlc.simulation.rollout import Tile, rollout, tile_size
 from jaxlc.simulation.scheme import discretise
 from jaxlc.simulation.stability import require_bounded
@@ -50,7 +50,7 @@ def simulate(
             f"episodes={episodes:,} would return {numbers:,} numbers, but the limit is {MAX_NUMBERS:,}: "
             "simulate in batches, or use evaluate or study, which keep no paths"
         )
-    paths, growth = _simulate(problem, policy, key_or_default(key), episodes)
+    paths, growth = _simulate(*fresh(problem, policy, key_or_default(key)), episodes)
     if check.known(growth):
         require_bounded(problem, policy, float(growth))
     return paths

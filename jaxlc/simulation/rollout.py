@@ -11,9 +11,9 @@ from jax import Array, lax
 from jaxlc.model.dynamics import ControlledDiffusion
 from jaxlc.model.policies import Dithered, Policy
 from jaxlc.model.problem import Problem
-from jaxlc.numerics.batching import on_cpu
 from jaxlc.numerics.dense import apply, matmul
 from jaxlc.numerics.random import Stream
+from jaxlc.numerics.xla import on_cpu, stored
 from jaxlc.simulation.gains import Gains, gain_table
 from jaxlc.simulation.noise import DIFFUSION, DITHER, free_noise, normals, starts
 from jaxlc.simulation.scheme import Scheme
@@ -61,7 +61,7 @@ def _feedback_rollout(scheme: Scheme, policy: Policy, stream: Stream, episodes: 
     ) -> tuple[Array, tuple[Array, Array, Array | None]]:
         i, t, noise, z = inputs
         a = policy.perturbed(t, x, z) if isinstance(policy, Dithered) and z is not None else policy.act(t, x)
-        a, chosen = lax.optimization_barrier(a), None
+        a, chosen = stored(a), None
         if isinstance(sigmas, ControlledDiffusion):
             noise = chosen = noise + _chosen_noise(
                 sigmas.at(t, x), a * problem.dt, stream.branch(DIFFUSION).branch(i), episodes
@@ -116,7 +116,7 @@ def close_loop(scheme: Scheme, gains: Gains) -> Loop:
 def affine_rollout(scheme: Scheme, loop: Loop, stream: Stream, episodes: Array) -> tuple[Array, Array | None, Array]:
     """`rollout` with the policy folded into the step: the states, the dither's draws [steps, k, m] and the noise."""
     problem = scheme.problem
-    noise = forcing = lax.optimization_barrier(free_noise(scheme, stream, episodes))
+    noise = forcing = stored(free_noise(scheme, stream, episodes))
     z = None
     if loop.dither is not None:
         z = normals(stream.branch(DITHER), episodes, problem.steps, problem.k)

@@ -82,7 +82,7 @@ def _transition(problem: Problem, t: Array) -> _Transition:
     # The ends are read just inside the step, so that a coefficient that switches on the grid is taken exactly.
     inside = 8 * jnp.finfo(t.dtype).eps * problem.horizon
     samples = jax.vmap(coefficients)(t + jnp.stack([inside, dt / 2, dt - inside]))
-    halves = jax.vmap(frozen)(*(jnp.tensordot(HALVES, values, 1, precision="highest") for values in samples))
+    halves = jax.vmap(frozen)(*(jnp.tensordot(jnp.array(HALVES), values, 1, precision="highest") for values in samples))
     first, second = (jax.tree.map(lambda both, half=half: both[half], halves) for half in (0, 1))
     carry = jnp.eye(problem.n) + second.change
     return _Transition(

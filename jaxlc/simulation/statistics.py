@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlc.numerics.dense import apply, einsum, matmul
-from jaxlc.numerics.lanes import product, stored, transpose
+from jaxlc.numerics.lanes import product, transpose
+from jaxlc.numerics.xla import stored
 from jaxlc.simulation.gains import Gains
 from jaxlc.simulation.scheme import Scheme
 

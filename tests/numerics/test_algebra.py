@@ -1,0 +1,57 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxlc.numerics.batching import lanewise
+from jaxlc.numerics.dense import psd_factor
+from jaxlc.numerics.lanes import solve_one, triangular_factor
+from jaxlc.numerics.mesh import Mesh
+
+SEEDS = st.integers(0, 10**6)
+solve_many = jax.jit(jax.vmap(solve_one))
+
+
+@pytest.mark.parametrize(("n", "batch"), [(1, 5), (3, 150), (7, 20), (40, 3)])
+@given(seed=SEEDS)
+def test_solve_pivots(n, batch, seed):
+    rng = np.random.default_rng(seed)
+    a, b = rng.normal(size=(batch, n, n)), rng.normal(size=(batch, n, 2))
+    a[:, 0, 0] *= n == 1
+    with jax.enable_x64(True):
+        np.testing.assert_allclose(solve_many(a, b), np.linalg.solve(a, b), rtol=1e-7, atol=1e-8)
+
+
+def test_nested_vmaps_share_the_lanes(x64):
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(5, 3, 3)), rng.normal(size=(7, 3, 1))
+    found = jax.jit(jax.vmap(jax.vmap(solve_one, (None, 0)), (0, None)))(a, b)
+    np.testing.assert_allclose(found, np.linalg.solve(a[:, None], b[None]), rtol=1e-9)
+
+
+@pytest.mark.parametrize(("n", "batch"), [(3, 4), (6, 4), (12, 1)])
+def test_triangular_factor_keeps_zero_rows_at_any_rank(n, batch, x64):
+    a = np.random.default_rng(n).normal(size=(batch, 2 * n, n))
+    a[:, 2:], a[:, :, 0] = 0, 0
+    r = np.asarray(jax.jit(jax.vmap(functools.partial(lanewise, triangular_factor, size=n)))(a))
+    np.testing.assert_allclose(r.mT @ r, a.mT @ a, atol=1e-12)
+    assert not r[:, 2:].any()
+
+
+@given(SEEDS, st.integers(0, 5))
+def test_psd_factor_at_any_rank_and_in_any_units(seed, rank):
+    rng = np.random.default_rng(seed)
+    units = 10.0 ** rng.uniform(-5, 5, (5, 1))
+    root = rng.normal(size=(5, rank))
+    factor = np.asarray(jax.jit(psd_factor)(units * root @ (units * root).T), float) / units
+    np.testing.assert_allclose(factor @ factor.T, root @ root.T, atol=1e-4)
+
+
+@given(st.integers(1, 300), st.sampled_from([2, 4]), st.integers(0, 12))
+def test_mesh_holds_the_grid_and_integrates_cubics(steps, multiple, depth):
+    mesh = Mesh.of(steps, least=48, multiple=multiple, depth=depth)
+    np.testing.assert_allclose(mesh.nodes[mesh.grid], np.arange(steps) / steps, atol=1e-15)
+    assert mesh.weights @ mesh.nodes**3 == pytest.approx(0.25, rel=1e-12)

@@ -1,0 +1,62 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax.extend.random import threefry_2x32
+from scipy import stats
+
+from jaxlc.numerics import random
+from jaxlc.numerics.distributions import gamma, poisson
+from jaxlc.numerics.random import Stream, counters
+
+WORDS = st.integers(0, 2**32 - 1).map(np.uint32)
+
+
+def stream():
+    return Stream.of(jax.random.key(3))
+
+
+@given(WORDS, WORDS, WORDS, WORDS)
+def test_threefry_is_jaxs_bit_for_bit(k0, k1, x0, x1):
+    expected = threefry_2x32(jnp.array([k0, k1]), jnp.array([x0, x1]))
+    assert list(Stream(jnp.asarray(k0), jnp.asarray(k1)).words(x0, x1)) == list(expected)
+
+
+def test_normals_are_box_muller_to_rounding(precision):
+    radial, angular = (np.asarray(word) for word in stream().words(counters((50_000,)), 1))
+    u = ((radial >> 1) + 0.5) * 2.0**-31
+    expected = np.sqrt(-2 * np.log(u)) * np.sin((angular.view(np.int32) | 1) * np.pi * 2.0**-32)
+    drawn = stream().normal(counters((50_000,)), 1)
+    assert drawn.dtype == precision
+    np.testing.assert_allclose(drawn, expected, atol=2e-5 if precision == "float32" else 1e-12)
+    assert stats.kstest(drawn, "norm").pvalue > 0.01
+
+
+def test_extreme_words_give_finite_draws(precision):
+    words = jnp.array([0, 1, 2**31, 2**32 - 1], jnp.uint32)
+    assert np.all((random._unit(words) > 0) & (random._unit(words) < 1))
+    assert np.isfinite(random._box_muller(words, words[::-1])).all()
+
+
+def test_branches_are_distinct_and_uncorrelated():
+    tags = np.arange(300)
+    keys = jax.vmap(lambda i: jax.vmap(lambda j: jnp.stack(stream().branch(i).branch(j)))(tags))(tags)
+    assert len(np.unique(np.reshape(keys, (-1, 2)), axis=0)) == 300**2
+    draws = jax.vmap(lambda i: stream().branch(i).normal(counters((40_000,)), 0))(tags[:20])
+    assert np.abs(np.corrcoef(draws) - np.eye(20)).max() < 4.5 / 200
+
+
+@pytest.mark.parametrize("mean", [1e-4, 0.03, 2.0, 40.0, 500.0, 1e5])
+def test_poisson_inverts_its_distribution(mean, x64):
+    u = stream().uniform(counters((20_000,)), 0)
+    np.testing.assert_array_equal(jax.jit(poisson)(u, mean), stats.poisson.isf(u, mean))
+
+
+@pytest.mark.parametrize("shape", [0.1, 0.5, 1.0, 3.5, 200.0, 1e8])
+def test_gamma_has_its_law(shape, precision):
+    index = counters((40_000,))
+    assert (
+        stats.kstest(jax.jit(gamma)(stream(), index, 0 * index, jnp.asarray(shape)), "gamma", (shape,)).pvalue > 0.005
+    )
