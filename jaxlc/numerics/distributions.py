@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlc.numerics.random import Stream, log
+from jaxlc.numerics.xla import stored
 
 _PASS = 8  # Poisson probabilities compared in one pass over the draws
 
@@ -61,11 +62,11 @@ def gamma(stream: Stream, i: Array, j: Array, shape: Array) -> Array:
 
     def propose(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         attempt, drawn = carry
-        y = stream.branch(2 * attempt).normal(i, j) * spread
+        y = stored(stream.branch(2 * attempt).normal(i, j) * spread)
         series = y**4 * (-1 / 4 + y * (1 / 5 + y * (-1 / 6 + y * (1 / 7 - y / 8))))
         remainder = jnp.where(jnp.abs(y) < 0.03, series, log(jnp.maximum(1 + y, 1e-30)) - y + y**2 / 2 - y**3 / 3)
         # What is left of the exponential past the threshold is again exponential, and serves as U.
-        spare = stream.branch(2 * attempt + 1).exponential(i, j) + 3 * d * remainder
+        spare = stored(stream.branch(2 * attempt + 1).exponential(i, j) + 3 * d * remainder)
         value = d * (1 + y) ** 3 * jnp.exp(-spare * boost)
         return attempt + 1, jnp.where((drawn < 0) & ~((spare <= 0) | (y <= -1)), value, drawn)
 
