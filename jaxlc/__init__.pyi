@@ -6,6 +6,9 @@ from .analysis.identification.fit import IdentifiabilityWarning as Identifiabili
 from .analysis.logs.reader import read_log as read_log
 from .evaluation.cost import evaluate as evaluate
 from .evaluation.estimate import Estimate as Estimate
+from .interop.gym import GymEnvironment as GymEnvironment
+from .interop.policy_files import load_policy as load_policy
+from .interop.policy_files import save_policy as save_policy
 from .learning import estimators as estimators
 from .learning import exploration as exploration
 from .learning import schedules as schedules
@@ -27,14 +30,17 @@ from .model.policies import Plan as Plan
 from .model.policies import Policy as Policy
 from .model.problem import Gaussian as Gaussian
 from .model.problem import Problem as Problem
+from .planning.certification import certify as certify
 from .planning.dispatch import plan as plan
 from .planning.grid import GridPlanner as GridPlanner
 from .planning.lq import LQPlan as LQPlan
 from .planning.lq import LQPlanner as LQPlanner
+from .planning.neural import NeuralPlanner as NeuralPlanner
 from .planning.planner import Planner as Planner
 from .planning.riccati_equation import riccati as riccati
 from .report.comparison import Comparison as Comparison
 from .report.comparison import compare as compare
+from .simulation.environment import Environment as Environment
 from .simulation.paths import Paths as Paths
 from .simulation.paths import simulate as simulate
 from .studies.netcdf import load as load

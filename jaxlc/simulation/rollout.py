@@ -50,27 +50,18 @@ def rollout(scheme: Scheme, policy: Policy | Gains, stream: Stream, episodes: Ar
 
 
 def _feedback_rollout(scheme: Scheme, policy: Policy, stream: Stream, episodes: Array) -> Tile:
-    problem = scheme.problem
-    x0, sigmas = starts(scheme, stream, episodes), problem.dynamics.sigma
-    dither = (
-        normals(stream.branch(DITHER), episodes, problem.steps, problem.k) if isinstance(policy, Dithered) else None
-    )
+    problem, noise = scheme.problem, free_noise(scheme, stream, episodes)
 
-    def step(
-        x: Array, inputs: tuple[Array, Array, Array, Array | None]
-    ) -> tuple[Array, tuple[Array, Array, Array | None]]:
-        i, t, noise, z = inputs
-        a = policy.perturbed(t, x, z) if isinstance(policy, Dithered) and z is not None else policy.act(t, x)
-        a, chosen = stored(a), None
-        if isinstance(sigmas, ControlledDiffusion):
-            noise = chosen = noise + _chosen_noise(
-                sigmas.at(t, x), a * problem.dt, stream.branch(DIFFUSION).branch(i), episodes
-            )
-        return advance(scheme, i, x, a, noise), (x, a, chosen)
+    def step(x: Array, inputs: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array, Array | None]]:
+        i, t, free, z = inputs
+        a = stored(policy.perturbed(t, x, z) if isinstance(policy, Dithered) else policy.act(t, x))
+        total = with_chosen_noise(problem, i, x, a, free, stream, episodes)
+        return advance(scheme, i, x, a, total), (x, a, None if total is free else total)
 
-    noise = free_noise(scheme, stream, episodes)
-    end, (x, a, chosen) = lax.scan(step, x0, (jnp.arange(problem.steps), problem.times[:-1], noise, dither))
-    return Tile(jnp.concatenate([x, end[None]]), a, noise if chosen is None else chosen)
+    draws = normals(stream.branch(DITHER), episodes, problem.steps, problem.k * isinstance(policy, Dithered))
+    inputs = jnp.arange(problem.steps), problem.times[:-1], noise, draws
+    end, (x, a, total) = lax.scan(step, starts(scheme, stream, episodes), inputs)
+    return Tile(jnp.concatenate([x, end[None]]), a, noise if total is None else total)
 
 
 def advance(scheme: Scheme, i: Array, x: Array, a: Array, noise: Array) -> Array:
@@ -89,11 +80,16 @@ def _row(table: Array, i: Array) -> Array:
     )
 
 
-def _chosen_noise(sigmas: Array, shares: Array, stream: Stream, episodes: Array) -> Array:
-    """sum_i sqrt(shares_i) s_i z_i [n, m], for the matrices `sigmas` [k, n, d, m] and `shares` [k, m]."""
+def with_chosen_noise(
+    problem: Problem, i: Array, x: Array, a: Array, free: Array, stream: Stream, episodes: Array
+) -> Array:
+    """Step i's noise [n, m]: the `free` noise, plus sum_j sqrt(a_j dt) s_j z_j under controlled diffusion."""
+    if not isinstance(problem.dynamics.sigma, ControlledDiffusion):
+        return free
+    sigmas = problem.dynamics.sigma.at(i.astype(float) * problem.dt, x)
     k, _, d, _ = sigmas.shape
-    z = jnp.sqrt(jax.nn.relu(shares))[:, None] * normals(stream, episodes, k, d)
-    return jnp.stack([sigmas[i, :, j] * z[i, j][None] for i in range(k) for j in range(d)]).sum(0)
+    z = jnp.sqrt(jax.nn.relu(a) * problem.dt)[:, None] * normals(stream.branch(DIFFUSION).branch(i), episodes, k, d)
+    return sum((sigmas[j, :, column] * z[j, column][None] for j in range(k) for column in range(d)), free)
 
 
 class Loop(NamedTuple):

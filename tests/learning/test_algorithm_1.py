@@ -46,7 +46,7 @@ def test_one_run_is_consistent_with_itself(one_run):
     each = np.cumsum(np.repeat(np.asarray(run.gap), [4, 8, 16, 32, 40]))
     np.testing.assert_allclose(run.regret_at(np.arange(101)), np.append(0, each), rtol=1e-5)
     played = lc.evaluate(paper(), lc.plan(paper().with_drift(run.A[3], run.B[3]))).mean
-    assert run.gap[3] == pytest.approx(played - run.optimal_cost, rel=1e-3)
+    assert run.gap[3] == pytest.approx(float(played - run.optimal_cost), rel=1e-3)
     with pytest.raises(ValueError, match="between 0 and the 100 played"):
         run.regret_at(101)
 

@@ -1,0 +1,1 @@
+"""Adapters to other tools: Gymnasium, and files of policies."""
