@@ -21,6 +21,7 @@ from jaxlc.model.marks import Weibull
 from jaxlc.model.policies import Policy, as_policy
 from jaxlc.model.problem import Problem, require_problem
 from jaxlc.numerics.random import Stream, counters, key_or_default
+from jaxlc.numerics.xla import fresh
 from jaxlc.planning.dispatch import plan
 from jaxlc.simulation.path_engine import MAX_BATCH, path_statistics
 from jaxlc.simulation.rollout import tile_size
@@ -90,7 +91,7 @@ def concentration(
     require_enough_steps(problem, policy)
     added = np.diff(sizes, prepend=0).astype(np.uint32)
     tile = tile_size(problem, max(16, int(sizes[-1]) // 8))
-    errors = np.asarray(_errors(problem, policy, added, penalty, key_or_default(key), runs, tile), float)
+    errors = np.asarray(_errors(*fresh(problem, policy, added, penalty, key_or_default(key)), runs, tile), float)
     return Concentration(sizes, np.where(np.isnan(errors), np.inf, errors))
 
 

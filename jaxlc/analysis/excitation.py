@@ -19,6 +19,7 @@ from jaxlc.numerics.dense import matmul
 from jaxlc.numerics.doubling import linear_flow
 from jaxlc.numerics.mesh import Mesh
 from jaxlc.numerics.moments import HALVES
+from jaxlc.numerics.xla import fresh
 from jaxlc.planning.dispatch import plan
 from jaxlc.simulation.gains import gain_table
 from jaxlc.simulation.paths import simulate
@@ -40,6 +41,7 @@ class SelfExploration:
         smallest: lambda_min of `gram`, the quantity in the paper's assumption. It depends on the units.
         score: the same with each entry of Z measured in its own standard deviations and time in horizons, so that it
             does not. It is near 1 if the entries vary independently, and 0 if one is a combination of the others.
+        spectrum: all the eigenvalues in those units, in increasing order, [n + k].
         gram: E int Z Z' dt, [n + k, n + k].
         direction: the combination of Z that is excited least, [n + k], with a largest entry of 1.
         states: n.
@@ -48,6 +50,7 @@ class SelfExploration:
 
     smallest: float
     score: float
+    spectrum: np.ndarray
     gram: np.ndarray
     direction: np.ndarray
     states: int
@@ -110,12 +113,12 @@ def self_exploration(
         smallest = horizon / np.linalg.norm(vectors / np.sqrt(values) / size[:, None], 2) ** 2
     direction /= direction[np.argmax(np.abs(direction))]
     score = float(values[0]) if smallest else 0.0
-    return SelfExploration(float(smallest), score, horizon * second, direction, problem.n, episodes)
+    return SelfExploration(float(smallest), score, values.clip(0), horizon * second, direction, problem.n, episodes)
 
 
 def _exact(problem: Problem, policy: Policy) -> tuple[np.ndarray, np.ndarray]:
     """The mean and the covariance of Z at a uniformly random time, in float64."""
-    change, noise, K, mean, cov = (np.asarray(value, float) for value in _closed_loop(problem, policy))
+    change, noise, K, mean, cov = (np.asarray(value, float) for value in _closed_loop(*fresh(problem, policy)))
     n = problem.n
     means, covs = [np.append(mean, 1.0)], [cov]
     with np.errstate(over="ignore", invalid="ignore"):
@@ -140,7 +143,7 @@ def _closed_loop(problem: Problem, policy: Policy) -> tuple[Array, ...]:
 
     def halves(values: Array) -> Array:
         values = jnp.broadcast_to(values, (len(times), *values.shape[1:]))[triples]
-        mixed = lengths * (values[:, None] * HALVES[None, :, :, None, None]).sum(2)
+        mixed = lengths * (values[:, None] * np.array(HALVES)[None, :, :, None, None]).sum(2)
         return jnp.moveaxis(mixed.reshape(-1, *values.shape[2:]), 0, -1)
 
     drift, noise = halves(form.A + matmul(form.B, K)), halves(form.C)

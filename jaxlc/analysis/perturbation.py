@@ -18,6 +18,7 @@ from jaxlc.model.functions import varies
 from jaxlc.model.policies import Plan
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.random import Stream, counters, key_or_default
+from jaxlc.numerics.xla import fresh
 from jaxlc.planning.dispatch import checked_planner
 from jaxlc.planning.planner import Planner
 from jaxlc.simulation.rollout import rollout
@@ -83,7 +84,7 @@ def stability(
     sizes = np.asarray(check.positive("sizes", sizes))
     if sizes.ndim != 1 or len(set(sizes)) < 2:
         raise ValueError(f"sizes must list at least two different errors, but got {sizes}")
-    optimal, gap, change = _respond(planner, problem, sizes, key, check.count("directions", directions))
+    optimal, gap, change = _respond(*fresh(planner, problem, sizes, key), check.count("directions", directions))
     require_enough_steps(problem, optimal)
     gap, change = (np.where(np.isnan(values), np.inf, np.asarray(values, float)) for values in (gap, change))
     return Stability(sizes, gap, change)
@@ -96,14 +97,14 @@ def _respond(
     stream, optimal = Stream.of(key), planner.solve(problem, key)
     visited = rollout(discretise(problem), optimal, stream.branch(0), counters((_EPISODES,)))
 
-    def wrong(matrix: Any, size: Array, draws: Stream) -> Array:
-        direction = draws.normal(counters((len(matrix), 1)), counters((1, matrix.shape[1])))
+    def wrong(matrix: Any, size: Array, direction: Array) -> Array:
         norm = jnp.linalg.norm(matrix)
         return matrix + size * jnp.where(norm > 0, norm, 1.0) / jnp.linalg.norm(direction) * direction
 
     def respond(index: Array) -> tuple[Array, Array]:
-        size, draws = sizes[index % len(sizes)], stream.branch(1).branch(index // len(sizes))
-        A, B = wrong(problem.dynamics.A, size, draws.branch(0)), wrong(problem.dynamics.B, size, draws.branch(1))
+        n, size = problem.n, sizes[index % len(sizes)]
+        draws = stream.branch(1).normal(index // len(sizes), counters((n, n + problem.k)))
+        A, B = wrong(problem.dynamics.A, size, draws[:, :n]), wrong(problem.dynamics.B, size, draws[:, n:])
         policy = planner.solve(problem.with_drift(A, B), key)
         difference = lax.map(lambda step: policy.act(*step), (problem.times[:-1], visited.x[:-1])) - visited.a
         change = jnp.sqrt((difference**2).sum() * problem.dt / _EPISODES)

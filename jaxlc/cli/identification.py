@@ -15,6 +15,8 @@ def identify(
     offset: Annotated[
         bool | None, typer.Option("--offset/--no-offset", help="Fit b. By default, only if the log clearly has one.")
     ] = None,
+    study: Annotated[Path | None, typer.Option(help="Write the fit to this study file, for `jaxlc run`.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the study file if it exists.")] = False,
     time: Annotated[str | None, typer.Option(help="By default t, time or timestamp.", rich_help_panel=_COLUMNS)] = None,
     states: Annotated[
         str | None,
@@ -41,8 +43,12 @@ def identify(
 
     def with_flags(text: str) -> str:
         text = re.sub(r"the option '(\w+)'", lambda option: f"--{option[1].replace('_', '-')}", text)
+        text = text.replace("Set --offset to false if it is, or to true", "Use --no-offset if it is, or --offset")
         return text.replace("scheme='euler'", "--scheme euler")
 
+    if study is not None and study.exists() and (not force or study.samefile(log)):
+        advice = "it is the log itself" if force else "choose another name, or replace it with --force"
+        raise FileExistsError(f"{study} already exists: {advice}")
     try:
         table = read_log(
             log,
@@ -57,7 +63,12 @@ def identify(
             typer.echo(f"Columns not used: {', '.join(map(repr, table.unused))}. See --states and --actions.", err=True)
         with warnings.catch_warnings(action="ignore", category=IdentifiabilityWarning):  # the fit's own text says it
             fit = table.identify(scheme, offset=offset)
-        typer.echo(with_flags(repr(fit)))
-    except (OSError, ValueError) as error:
-        typer.echo(f"Error: {with_flags(str(error))}", err=True)
-        raise typer.Exit(1) from None
+    except ValueError as error:
+        raise ValueError(with_flags(str(error))) from None
+    typer.echo(f"{with_flags(repr(fit))}\n\nRates are per {table.time_unit}.")
+    if study is not None:
+        from jaxlc.cli.fitted_study import study_text
+        from jaxlc.studies.files import write_atomically
+
+        write_atomically(study, study_text(table, fit, log.name).encode())
+        typer.echo(f"Wrote {study}. Edit its [cost], then give it to `jaxlc run`.")

@@ -6,67 +6,102 @@ So an iterative fit reads the log once, however many iterations it takes.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial import chebyshev
 
+from jaxlc.analysis.identification.blocks import blocks, each, total
 from jaxlc.analysis.identification.flows import terms
-from jaxlc.analysis.identification.steps import Steps, blocks
+from jaxlc.analysis.identification.steps import Steps
 
 MAX_DEGREE = 48
+Columns = Callable[[slice | np.ndarray], np.ndarray]  # gives a vector for each of some steps
+
+
+class _Panel(NamedTuple):
+    """The steps whose lengths lie within `radius` of `centre`."""
+
+    rows: np.ndarray | None  # None for all
+    size: int
+    centre: float
+    radius: float
+    to_nodes: np.ndarray  # from Chebyshev's polynomials to Lagrange's
+    cells: slice
 
 
 class Interpolated:
     """Cells for a constant drift, where f depends smoothly on h alone: Chebyshev nodes, with Lagrange's weights.
 
-    `rate` bounds |A|. The lengths are cut into panels of doubling width, each with the nodes that 11 digits take.
+    `rate` bounds |A|. The lengths are cut into panels of doubling width, each with the nodes that 12 digits take.
+    Fewer do if the regression's relative residual, `noise`, is more than the varying lengths can explain: then a
+    thousandth of the sampling error is enough.
     """
 
-    def __init__(self, steps: Steps, rate: float) -> None:
+    def __init__(self, steps: Steps, rate: float, noise: float) -> None:
         self.lengths = h = steps.h
+        reach = rate * np.ptp(h)
+        tolerance = max(1e-12, 1e-3 * (noise - 2 * reach) / len(h) ** 0.5)
         groups: list[np.ndarray | None] = [None]
-        if rate * np.ptp(h) > 4:
+        if reach > 4:
             panel = np.log2(1 + rate * (h - h.min()) / 4).astype(int)
             groups = [np.flatnonzero(panel == i) for i in np.flatnonzero(np.bincount(panel))]
         self.panels = []
         nodes: list[float] = []
         for rows in groups:
             lengths = h if rows is None else h[rows]
-            centre, radius = (lengths.max() + lengths.min()) / 2, np.ptp(lengths) / 2
-            points = chebyshev.chebpts1(min(terms(min(rate * radius, MAX_DEGREE), 1e-11), MAX_DEGREE))
+            radius = np.ptp(lengths) / 2
+            centre = lengths.min() + radius
+            points = chebyshev.chebpts1(min(terms(min(rate * radius / 2, MAX_DEGREE), tolerance), MAX_DEGREE))
             to_nodes = np.linalg.inv(chebyshev.chebvander(points, len(points) - 1)).T
-            self.panels.append((rows, centre, radius or 1.0, to_nodes, slice(len(nodes), len(nodes) + len(points))))
+            cells = slice(len(nodes), len(nodes) + len(points))
+            self.panels.append(_Panel(rows, len(lengths), centre, radius or 1.0, to_nodes, cells))
             nodes.extend(centre + radius * points)
         self.h = np.array(nodes)
         self.t = np.zeros_like(self.h)
 
-    def _shares(self, width: int) -> Iterator[tuple[slice | np.ndarray, slice, np.ndarray]]:
-        """Blocks of steps, their cells, and the weights [cells, steps]."""
-        for rows, centre, radius, to_nodes, cells in self.panels:
-            for part in blocks(len(self.lengths if rows is None else rows), width * len(to_nodes) // 2 + 1):
-                chosen = part if rows is None else rows[part]
-                points = (self.lengths[chosen] - centre) / radius
-                yield chosen, cells, to_nodes @ chebyshev.chebvander(points, len(to_nodes) - 1).T
+    def _polynomials(self, panel: _Panel, part: slice) -> tuple[slice | np.ndarray, np.ndarray]:
+        """Some of a panel's steps, and Chebyshev's polynomials at their lengths, [nodes, steps]."""
+        chosen = part if panel.rows is None else panel.rows[part]
+        point = (self.lengths[chosen] - panel.centre) * (1 / panel.radius)
+        values, twice = np.empty((len(panel.to_nodes), len(point))), 2 * point
+        values[0], values[1:2] = 1.0, point
+        for j in range(2, len(values)):
+            np.subtract(twice * values[j - 1], values[j - 2], out=values[j])
+        return chosen, values
 
-    def moments(self, data: np.ndarray, r: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each cell's share of the steps [cells], and of sum v v[:r]', [cells, m, r], for `data` = v [m, N]."""
-        count, total = np.zeros(len(self.h)), np.zeros((len(self.h), r, len(data)))
-        for chosen, cells, weights in self._shares(r):
-            block = data[:, chosen]
-            count[cells] += weights.sum(1)
-            total[cells] += ((weights[:, None] * block[:r]).reshape(-1, block.shape[1]) @ block.T).reshape(
-                -1, r, len(data)
-            )
-        return count, total.mT
+    def moments(self, columns: Columns, s: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each cell's share of the steps, [cells], and of sum v v[:s]', [cells, m, s], for the `columns` v [m, N]."""
 
-    def apply(self, matrices: np.ndarray, z: np.ndarray) -> np.ndarray:
-        """f(h_i) z_i, [n, N], from the `matrices` f at the cells, [cells, n, r], and z [r, N]."""
-        _, n, r = matrices.shape
-        result = np.empty((n, z.shape[1]))
-        for chosen, cells, weights in self._shares(n):
-            products = (matrices[cells].reshape(-1, r) @ z[:, chosen]).reshape(len(weights), n, -1)
-            result[:, chosen] = np.einsum("cm,cnm->nm", weights, products)
+        def sums(panel: _Panel, part: slice) -> tuple[np.ndarray, np.ndarray]:
+            chosen, values = self._polynomials(panel, part)
+            v = columns(chosen)
+            return values.sum(1), np.stack([v @ (v[:s] * value).T for value in values])
+
+        shares = [
+            [
+                np.tensordot(panel.to_nodes, part, 1)
+                for part in total(functools.partial(sums, panel), blocks(panel.size, 2 * s + 4))
+            ]
+            for panel in self.panels
+        ]
+        count, moments = map(np.concatenate, zip(*shares))
+        return count, moments
+
+    def apply(self, matrices: np.ndarray, columns: Columns) -> np.ndarray:
+        """f(h_i) v_i, [n, N], from the `matrices` f at the cells, [cells, n, m], and the `columns` v [m, N]."""
+        _, n, m = matrices.shape
+        result = np.empty((n, len(self.lengths)))
+
+        def fill(panel: _Panel, series: np.ndarray, part: slice) -> None:
+            chosen, values = self._polynomials(panel, part)
+            result[:, chosen] = np.einsum("cm,cnm->nm", values, (series @ columns(chosen)).reshape(len(values), n, -1))
+
+        for panel in self.panels:
+            series = np.tensordot(panel.to_nodes.T, matrices[panel.cells], 1).reshape(-1, m)
+            each(functools.partial(fill, panel, series), blocks(panel.size, len(series)))
         return result
 
 
@@ -77,14 +112,15 @@ class Distinct:
         distinct, self.cell = np.unique(steps.t + 1j * steps.h, return_inverse=True)
         self.t, self.h = distinct.real, distinct.imag
 
-    def moments(self, data: np.ndarray, r: int) -> tuple[np.ndarray, np.ndarray]:
+    def moments(self, columns: Columns, s: int) -> tuple[np.ndarray, np.ndarray]:
         """As `Interpolated.moments`."""
-        total = np.empty((len(self.h), len(data), r))
-        for i, j in np.ndindex(len(data), r):
-            total[:, i, j] = np.bincount(self.cell, data[i] * data[j])
-        return np.bincount(self.cell), total
+        v = columns(slice(None))
+        moments = np.empty((len(self.h), len(v), s))
+        for i, j in np.ndindex(len(v), s):
+            moments[:, i, j] = np.bincount(self.cell, v[i] * v[j])
+        return np.bincount(self.cell), moments
 
-    def apply(self, matrices: np.ndarray, z: np.ndarray) -> np.ndarray:
+    def apply(self, matrices: np.ndarray, columns: Columns) -> np.ndarray:
         """As `Interpolated.apply`."""
         parts = blocks(len(self.cell), matrices[0].size)
-        return np.hstack([np.einsum("mnr,rm->nm", matrices[self.cell[part]], z[:, part]) for part in parts])
+        return np.hstack([np.einsum("inm,mi->ni", matrices[self.cell[part]], columns(part)) for part in parts])

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxlc.analysis.identification.blocks import serial_blas
 from jaxlc.analysis.identification.episodes import as_rows
 from jaxlc.analysis.identification.fit import Coefficients, Combination, Fit, IdentifiabilityWarning
 from jaxlc.analysis.identification.irregular import fit_nonlinear
 from jaxlc.analysis.identification.regression import Design, regress
 from jaxlc.analysis.identification.regular import fit_linear
 from jaxlc.analysis.identification.steps import Basis, as_steps, evaluate_basis
+
+LARGE = 1000  # unknowns, from which the iterative fit's matrices are worth several threads
 
 
 def identify(
@@ -62,11 +66,10 @@ def identify(
         phi, rounding = evaluate_basis(basis, steps.t + steps.h / 2 if exact else steps.t)
         design = Design(steps, phi, np.add.outer(rounding, steps.rounding).ravel())
 
-    regression = regress(design, offset)
-    if exact and (basis is not None or not steps.regular):
-        solution = fit_nonlinear(design, regression, basis)
-    else:
-        solution = fit_linear(design, regression, exact)
+    iterative = exact and (basis is not None or not steps.regular)
+    with contextlib.nullcontext() if iterative and n * len(design.rounding) > LARGE else serial_blas():
+        regression = regress(design, offset)
+        solution = fit_nonlinear(design, regression, basis) if iterative else fit_linear(design, regression, exact)
 
     theta, measured = solution.theta.copy(), count > len(regression.kept)
     stderr, freedom = np.full(theta.shape, np.inf), np.zeros(theta.shape)

@@ -7,11 +7,12 @@ from collections.abc import Callable
 import numpy as np
 from scipy import linalg
 
+from jaxlc.analysis.identification.blocks import blocks
 from jaxlc.analysis.identification.flows import diffusion
 from jaxlc.analysis.identification.objective import Coordinates, Objective
 from jaxlc.analysis.identification.regression import Design, Regression, regress, summarise, triangular
 from jaxlc.analysis.identification.regular import TOO_COARSE, Solution, logarithm
-from jaxlc.analysis.identification.steps import Basis, blocks
+from jaxlc.analysis.identification.steps import Basis
 
 MAX_UNKNOWNS = 5000
 MARGIN = 1.5  # by which |A| may grow before the cells must be rebuilt
@@ -26,19 +27,20 @@ def fit_nonlinear(design: Design, regression: Regression, basis: Basis | None) -
             f"with irregular times or a basis, scheme='exact' fits at most {MAX_UNKNOWNS:,} coefficients, "
             f"but this model has {unknowns:,}: use scheme='euler'"
         )
+    longest = steps.h.max()
     units = steps.scale[:n, None] / np.tile(steps.scale, len(design.rounding) // steps.p)
     phi = np.ones((1, 1)) if design.phi is None else design.phi[:, :: 1 + len(steps.h) // 256]
 
     def rate(theta: np.ndarray) -> float:
         drifts = np.einsum("jm,njc->mnc", phi, theta.reshape(n, len(phi), -1)[..., :n])
-        return max(float(np.linalg.norm(drifts, 2, axis=(1, 2)).max()), 1e-3 / steps.h.max())
+        return max(float(np.linalg.norm(drifts, 2, axis=(1, 2)).max()), 1e-3 / longest)
 
     coordinates = _coordinates(design, regression)
-    coarse = rate(regression.theta / units) * steps.h.max() > 0.5
+    coarse = rate(regression.theta / units) * longest > 0.5
     starts = [start / units for start in _starts(design, regression, coarse)]
     for _ in range(REBUILDS):
         limit = MARGIN * max(map(rate, starts))
-        objective = Objective(steps, coordinates, basis, limit)
+        objective = Objective(steps, coordinates, basis, limit, regression.unexplained)
         with np.errstate(over="ignore", invalid="ignore"):
             if len(starts) > 1:
                 starts.sort(key=lambda start: np.nan_to_num(objective.error(start)[0], nan=np.inf))
@@ -57,16 +59,16 @@ def _coordinates(design: Design, regression: Regression) -> Coordinates:
     used, inverse = regression.kept, regression.inverse
     if design.phi is not None:
         used = np.unique(used % steps.p)
-        inverse = np.linalg.inv(triangular(steps.data[used, part] for part in blocks(len(steps.h), len(used))))
+        inverse = np.linalg.inv(triangular(lambda part: steps.data[used, part], blocks(len(steps.h), len(used))))
     transform = np.zeros((len(used) + n, steps.p + n))
     transform[: len(used), used], transform[len(used) :, steps.p :] = inverse.T, np.diag(1 / steps.scale[:n])
-    data = transform @ steps.data
     colour = np.zeros((steps.p, len(used)))
     colour[used] = linalg.lapack.dtrtri(inverse)[0].T / steps.scale[used, None]
     whiten = np.zeros((len(regression.kept), width))
     whiten[:, regression.kept] = regression.inverse.T * steps.scale[regression.kept % steps.p]
-    motion = np.einsum("nm,nm->n", data[-n:], data[-n:])
-    return Coordinates(data, colour, whiten, 1 / np.where(motion > 0, motion, motion.max() or 1.0))
+    motion = regression.motion / steps.scale[:n] ** 2
+    weight = 1 / np.where(motion > 0, motion, motion.max() or 1.0)
+    return Coordinates(transform, colour, whiten, weight, float(weight @ motion))
 
 
 def _starts(design: Design, regression: Regression, coarse: bool) -> list[np.ndarray]:
@@ -88,8 +90,8 @@ def _starts(design: Design, regression: Regression, coarse: bool) -> list[np.nda
 
 def _descend(objective: Objective, theta: np.ndarray, load: Callable[[np.ndarray], float]) -> tuple[np.ndarray, bool]:
     """Damped Gauss-Newton. It stops early once `load`, which is |A| over what the cells resolve, passes 1."""
-    data, _, whiten, weight = objective.coordinates
-    n, count = len(theta), data.shape[1]
+    _, _, whiten, weight, _ = objective.coordinates
+    n, count = len(theta), objective.count.sum()
     value, slope = objective.error(theta)
     factor, previous = None, np.inf
     for _ in range(ITERATIONS):
@@ -122,11 +124,10 @@ def _solution(
     design: Design, regression: Regression, objective: Objective, theta: np.ndarray, units: np.ndarray
 ) -> Solution:
     """The noise and the sandwich variances at the minimum `theta`."""
-    data, _, whiten, weight = objective.coordinates
-    n, count, cells, kept = len(theta), data.shape[1], objective.cells, regression.kept
+    transform, _, whiten, weight, _ = objective.coordinates
+    n, count, cells, kept = len(theta), len(design.steps.h), objective.cells, regression.kept
     rates, flows = map(np.concatenate, zip(*((cell.rates, cell.flows) for cell in objective.linearise(theta))))
-    residual = cells.apply(rates, data[:-n])
-    np.subtract(data[-n:], residual, out=residual)
+    residual = cells.apply(transform[-n:] - rates @ transform[:-n], lambda chosen: design.steps.data[:, chosen])
     shares = np.outer(objective.count / count, objective.weights).ravel()
     covariance = diffusion(flows.reshape(-1, n, n), shares, residual @ residual.T / max(count - len(kept), 1))
     noise = np.einsum("q,cqij->cij", objective.weights, flows @ covariance @ flows.mT)
@@ -134,10 +135,9 @@ def _solution(
     # The sandwich allows for the noise's dependence on h, so the inflation must not count that again.
     sizes = np.sqrt(np.maximum(np.diagonal(noise, axis1=1, axis2=2), np.finfo(float).tiny))
     if np.any(sizes.max(0) > 1.05 * sizes.min(0)):
-        residual /= np.maximum(cells.apply(sizes[..., None] / sizes.max(0)[:, None], np.ones((1, count))), 1e-6)
-    _, inflation, freedom = summarise(
-        regression, count, ((block, residual[:, part]) for part, block in design.blocks())
-    )
+        ones, relative = np.ones((1, count)), (sizes / sizes.max(0))[..., None]
+        residual /= np.maximum(cells.apply(relative, lambda chosen: ones[:, chosen]), 1e-6)
+    _, inflation, freedom = summarise(design, regression, lambda part: residual[:, part])
 
     bread = linalg.cho_factor(objective.curvature(theta, np.diag(weight)), overwrite_a=True)
     influence = linalg.cho_solve(bread, np.kron(np.eye(n), whiten[:, kept]), overwrite_b=True)

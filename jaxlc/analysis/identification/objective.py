@@ -16,10 +16,11 @@ from jaxlc.analysis.identification.steps import Basis, Steps, evaluate_basis
 class Coordinates(NamedTuple):
     """The log in units where each entry of z ranges over about 1, with regressors that are orthonormal."""
 
-    data: np.ndarray  # [s + n, N], the whitened z above dx / sqrt(h)
+    transform: np.ndarray  # [s + n, p + n], from a step's data to its whitened z above dx / sqrt(h)
     colour: np.ndarray  # [p, s], which gives z back
     whiten: np.ndarray  # [r, J p]; the unknowns u [n, r] move the drift by u @ whiten
     weight: np.ndarray  # [n], of each state's squared error
+    at_rest: float  # the weighted squared error with no drift
 
 
 class Linearised(NamedTuple):
@@ -34,13 +35,12 @@ class Linearised(NamedTuple):
 class Objective:
     """The squared error as a function of the drift theta [n, J p], valid while |A| is below `rate`."""
 
-    def __init__(self, steps: Steps, coordinates: Coordinates, basis: Basis | None, rate: float) -> None:
+    def __init__(self, steps: Steps, coordinates: Coordinates, basis: Basis | None, rate: float, noise: float) -> None:
         self.coordinates, self.varying = coordinates, basis is not None
-        self.cells = cells = Distinct(steps) if self.varying else Interpolated(steps, rate)
+        self.cells = cells = Distinct(steps) if self.varying else Interpolated(steps, rate, noise)
         s = coordinates.colour.shape[1]
-        self.count, moments = cells.moments(coordinates.data, s)
+        self.count, moments = cells.moments(lambda chosen: coordinates.transform @ steps.data[:, chosen], s)
         self.gram, self.cross = moments[:, :s], moments[:, s:]
-        self.at_rest = float(coordinates.weight @ np.einsum("nm,nm->n", coordinates.data[s:], coordinates.data[s:]))
         nodes, self.weights = step_quadrature(rate * cells.h.max(), least=4 if self.varying else 2)
         edges = np.concatenate([[0.0], nodes, [1.0]])
         self.spans = np.diff(edges)
@@ -52,7 +52,7 @@ class Objective:
 
     def linearise(self, theta: np.ndarray) -> Iterator[Linearised]:
         """The cells under the drift theta, a block at a time."""
-        _, colour, whiten, _ = self.coordinates
+        colour, whiten = self.coordinates.colour, self.coordinates.whiten
         n, p, nodes = len(theta), len(colour), len(self.weights)
         drifts = theta.reshape(n, -1, p).transpose(1, 0, 2)
         size = max(1, 2**21 // (nodes * max(whiten.shape[1], n)) ** 2)
@@ -75,7 +75,7 @@ class Objective:
     def error(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
         """The weighted squared error, and half its slope downhill in the unknowns, [n, r]."""
         weight = self.coordinates.weight[:, None]
-        value, slope = self.at_rest, np.zeros((len(theta), len(self.coordinates.whiten)))
+        value, slope = self.coordinates.at_rest, np.zeros((len(theta), len(self.coordinates.whiten)))
         for part, rates, flows, regressors in self.linearise(theta):
             misfit = self.cross[part] - rates @ self.gram[part]
             value -= np.sum(weight * rates * (self.cross[part] + misfit))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg, special
 
-from jaxlc.analysis.identification.steps import Steps, blocks
+from jaxlc.analysis.identification.blocks import blocks, each, grouped, total
+from jaxlc.analysis.identification.steps import Steps
 
 OFFSET_LEVEL = 1e-8  # the p-value below which a log is taken to have an offset
 
@@ -20,14 +21,14 @@ class Design(NamedTuple):
     phi: np.ndarray | None  # [J, N]
     rounding: np.ndarray  # [J p]
 
-    def blocks(self) -> Iterator[tuple[slice, np.ndarray]]:
-        """The regressors above dx / sqrt(h), [J p + n, some steps], a block at a time."""
-        steps = self.steps
-        for part in blocks(len(steps.h), len(self.rounding) + steps.n):
-            block = steps.data[:, part]
-            if self.phi is not None:
-                block = np.vstack([*(phi * block[: steps.p] for phi in self.phi[:, part]), block[steps.p :]])
-            yield part, block
+    @property
+    def parts(self) -> list[slice]:
+        return blocks(len(self.steps.h), len(self.rounding) + self.steps.n)
+
+    def block(self, part: slice) -> np.ndarray:
+        """The regressors above dx / sqrt(h) for some steps, [J p + n, steps]."""
+        block, p = self.steps.data[:, part], self.steps.p
+        return block if self.phi is None else np.vstack([*(phi * block[:p] for phi in self.phi[:, part]), block[p:]])
 
 
 class Regression(NamedTuple):
@@ -36,24 +37,29 @@ class Regression(NamedTuple):
     theta: np.ndarray  # [n, J p], and 0 for the other regressors
     kept: np.ndarray  # [r]
     inverse: np.ndarray  # [r, r]; its product with its transpose is the inverse of the Gram matrix
+    motion: np.ndarray  # [n], the sum of dx^2 / h
+    unexplained: float  # the least, over the states, of the residual's size relative to that of dx
     relations: dict[int, np.ndarray]  # each redundant regressor, as a combination [J p] of the kept ones
     offset: bool | None  # whether the constant was fitted; None if it was not, and the log cannot show that it is 0
 
 
-def triangular(columns: Iterable[np.ndarray]) -> np.ndarray:
+def triangular(block: Callable[[slice], np.ndarray], parts: list[slice]) -> np.ndarray:
     """R [m, m] with R'R = Z Z', from blocks of Z [m, N]. Unlike Z Z', it keeps the digits beside a large mean."""
-    factor = None
-    for block in columns:
-        m = len(block)
-        factor = np.zeros((m, m), order="F") if factor is None else factor
-        factor = linalg.lapack.dtpqrt(0, min(m, 4 if m < 32 else 8), factor, block.T, overwrite_a=True)[0]
-    assert factor is not None
-    return factor
+
+    def factor_of(tables: Iterable[np.ndarray]) -> np.ndarray:
+        factor = None
+        for table in tables:
+            m = table.shape[1]
+            factor = np.zeros((m, m), order="F") if factor is None else factor
+            factor = linalg.lapack.dtpqrt(0, min(m, 4 if m < 32 else 8), factor, table, overwrite_a=True)[0]
+        return np.asarray(factor)
+
+    return factor_of(each(lambda group: factor_of(block(part).T for part in group), grouped(parts)))
 
 
 def regress(design: Design, offset: bool | None) -> Regression:
     """Least squares. With `offset` None, the constant is a regressor only if the data clearly call for it."""
-    factor = triangular(block for _, block in design.blocks())
+    factor = triangular(design.block, design.parts)
     width, count = len(design.rounding), len(design.steps.h)
     by_entry = np.arange(width).reshape(-1, design.steps.p).T
     constants, others = by_entry[-1].tolist(), by_entry[:-1].ravel().tolist()
@@ -67,7 +73,9 @@ def regress(design: Design, offset: bool | None) -> Regression:
     theta[:, kept] = (inverse @ reduced[: len(kept), len(kept) :]).T
     redundant = sorted(set(constants + others if offset else others) - set(kept))
     relations = {column: _relation(factor, noise, kept, inverse, column) for column in redundant}
-    return Regression(theta, np.array(kept), inverse, relations, offset)
+    motion, left = (np.sum(reduced[first:, len(kept) :] ** 2, 0) for first in (0, len(kept)))
+    unexplained = float(np.sqrt(left / np.where(motion > 0, motion, 1.0)).min())
+    return Regression(theta, np.array(kept), inverse, motion, unexplained, relations, offset)
 
 
 def _independent(factor: np.ndarray, noise: np.ndarray, order: list[int]) -> tuple[list[int], np.ndarray, np.ndarray]:
@@ -128,29 +136,29 @@ class Residuals(NamedTuple):
     freedom: np.ndarray  # [r], the degrees of freedom of that variance
 
 
-def summarise(regression: Regression, count: int, parts: Iterable[tuple[np.ndarray, np.ndarray]]) -> Residuals:
-    """Sum over `parts`, which are blocks of the regressors [J p, ...] and of the residuals [n, ...].
+def summarise(design: Design, regression: Regression, residuals: Callable[[slice], np.ndarray]) -> Residuals:
+    """Sum over the log. `residuals` gives those of some steps, [n, steps].
 
     The inflation is the ratio of White's sandwich variance to the classical one. A squared residual falls short of
     the noise by its step's leverage l. So it counts 1 + l times, and the share l^2 that is left is made up at the mean
     size, which holds up even where l = 1. The degrees of freedom are Satterthwaite's.
     """
-    (n, width), r = regression.theta.shape, len(regression.kept)
+    width, r, count = regression.theta.shape[1], len(regression.kept), len(design.steps.h)
     whiten = np.zeros((r, width))
     whiten[:, regression.kept] = regression.inverse.T
-    total = np.sum(regression.inverse**2, 1)
-    influence = regression.inverse / np.sqrt(total)[:, None]
-    products, weighted, shortfall, fourth = np.zeros((n, n)), np.zeros((n, r)), np.zeros(r), np.zeros(r)
-    for regressors, residual in parts:
-        white = whiten @ regressors[:width]
+    influence = regression.inverse / np.linalg.norm(regression.inverse, axis=1, keepdims=True)
+
+    def sums(part: slice) -> tuple[np.ndarray, ...]:
+        residual, white = residuals(part), whiten @ design.block(part)[:width]
         leverage, share = np.einsum("rm,rm->m", white, white), influence @ white
         share *= share
-        products += residual @ residual.T
-        weighted += (residual * residual * (1 + leverage)) @ share.T
+        weighted = (residual * residual * (1 + leverage)) @ share.T
         leverage *= leverage
-        shortfall += share @ leverage
+        shortfall = share @ leverage
         share *= share
-        fourth += share @ (1 - leverage) ** 2
+        return residual @ residual.T, weighted, shortfall, share @ (1 - leverage) ** 2
+
+    products, weighted, shortfall, fourth = total(sums, design.parts)
     covariance = products / max(count - r, 1)
     variance = np.diagonal(covariance)[:, None]
     inflation = weighted / np.where(variance > 0, variance, 1.0) + shortfall

@@ -30,8 +30,8 @@ class Solution(NamedTuple):
 def fit_linear(design: Design, regression: Regression, exact: bool) -> Solution:
     """The regression itself or, if `exact`, the system whose transition over one step it is."""
     steps, theta, width = design.steps, regression.theta, regression.theta.shape[1]
-    parts = ((block, block[width:] - theta @ block[:width]) for _, block in design.blocks())
-    noise, inflation, freedom = summarise(regression, len(steps.h), parts)
+    misfit = np.hstack([-theta, np.eye(steps.n)])
+    noise, inflation, freedom = summarise(design, regression, lambda part: misfit @ design.block(part))
     if not exact:
         variance = np.outer(np.diagonal(noise), np.sum(regression.inverse**2, 1))
         return Solution(theta, variance * inflation, freedom, noise)

@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxlc.analysis.identification.blocks import blocks, each
 from jaxlc.analysis.identification.episodes import Rows
 from jaxlc.analysis.identification.rounding import ROUNDINGS, SINGLE, epsilon, relative_rounding
 
 GAP = 20  # a step this many times longer than 95% of the steps is a gap in the record
 SAMPLE = 128  # how many rows are read for the columns' scales and digits
 Basis = Sequence[Callable[[Any], Any]]
-
-
-def blocks(count: int, width: int) -> Iterator[slice]:
-    """Slices of `count` items of `width` numbers each, short enough to stay in the processor's cache."""
-    size = max(512, 2**16 // width)
-    return (slice(first, first + size) for first in range(0, count, size))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,15 +50,16 @@ def as_steps(rows: Rows) -> Steps:
         rows = rows._replace(start=rows.start[kept], stop=rows.stop[kept], action=rows.action[kept])
         t, h, gaps = t[kept], h[kept], int(np.sum(~kept))
     regular = _equal_to_rounding(rows.t, h)
-    h = np.full(len(h), h.mean()) if regular else h
+    h = np.broadcast_to(h.mean(), h.shape) if regular else h
 
-    x, a = np.ascontiguousarray(rows.x), np.ascontiguousarray(rows.a)
+    x, a = (table if table.flags.f_contiguous else np.ascontiguousarray(table) for table in (rows.x, rows.a))
     n, p = x.shape[1], x.shape[1] + a.shape[1] + 1
     data = np.empty((p + n, len(h)))
-    for part in blocks(len(h), p + n):
+
+    def fill(part: slice) -> None:
         block, root = data[:, part], np.sqrt(h[part])
-        block[:n], block[p:] = x.take(rows.start[part], 0).T, x.take(rows.stop[part], 0).T
-        block[n : p - 1], block[p - 1] = a.take(rows.action[part], 0).T, 1.0
+        block[:n], block[p:] = _columns(x, rows.start[part]), _columns(x, rows.stop[part])
+        block[n : p - 1], block[p - 1] = _columns(a, rows.action[part]), 1.0
         if not np.isfinite(block).all():
             _require_finite(rows, "x", x, rows.start[part], rows.start[part])
             _require_finite(rows, "x", x, rows.stop[part], rows.stop[part])
@@ -72,6 +68,8 @@ def as_steps(rows: Rows) -> Steps:
         block[p:] *= 1 / root
         block[:p] *= root
 
+    each(fill, blocks(len(h), p + n))
+
     # Multiples of the golden ratio spread evenly, and never fall in step with the episodes' length.
     picked = np.unique((np.arange(SAMPLE) * (5**0.5 - 1) / 2 % 1 * len(h)).astype(int))
     samples = x[rows.stop[picked]], a[rows.action[picked]], np.ones((len(picked), 1))
@@ -79,7 +77,12 @@ def as_steps(rows: Rows) -> Steps:
     spread, size = sample.std(0), np.abs(sample).max(0)
     scale = np.where(spread > 1e-12 * size, spread, np.where(size > 0, size, 1.0))
     rounding = np.concatenate([relative_rounding(part) for part in samples])
-    return Steps(data, t.astype(float), h, n, regular, gaps, scale, rounding)
+    return Steps(data, t.astype(float, copy=False), h, n, regular, gaps, scale, rounding)
+
+
+def _columns(table: np.ndarray, index: np.ndarray) -> np.ndarray:
+    """Some rows of a table, as columns. `take` would copy the whole of a table that is not in C order."""
+    return table.T.take(index, 1) if table.flags.f_contiguous else table.take(index, 0).T
 
 
 def _lengths(rows: Rows) -> tuple[np.ndarray, np.ndarray]:

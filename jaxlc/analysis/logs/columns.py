@@ -71,9 +71,14 @@ def _text(column: pd.Series) -> pd.Series:
     return column.convert_dtypes().astype("string").fillna("")
 
 
-def labels(column: pd.Series) -> tuple[np.ndarray, list[str]]:
-    """A code for each row of a categorical column, -1 where it is empty, and the label that each code stands for."""
-    cleaned = [unicodedata.normalize("NFC", label).strip() for label in column.cat.categories]
-    whole = [re.sub(r"^(\d+)[.,]0$", r"\1", label) or None for label in cleaned]
-    merged, names = pd.factorize(np.array([*whole, None], object))
-    return merged[column.cat.codes.to_numpy()], list(names)
+def labels(column: pd.Series) -> np.ndarray:
+    """A code for each row's label, in the labels' order, or -1 where it is empty."""
+    values = column.to_numpy()
+    if column.dtype.kind == "i" and column.is_monotonic_increasing:  # the usual case, without hashing
+        return np.append(False, values[1:] != values[:-1]).cumsum()
+    codes, names = pd.factorize(values, sort=column.dtype.kind in "if")
+    if column.dtype.kind in "if":
+        return codes
+    cleaned = (unicodedata.normalize("NFC", str(name)).strip() for name in names)
+    whole = [name[:-2] if name[-2:] in (".0", ",0") and name[:-2].isdigit() else name or None for name in cleaned]
+    return pd.factorize(np.array([*whole, None], object), sort=True)[0][codes]

@@ -23,33 +23,30 @@ Wanted = dict[str, Sequence[str] | None]  # the names given for each role; None 
 class Header(NamedTuple):
     """Where the table starts, and the columns' positions for each role."""
 
-    line: int  # counted from 0
+    row: int  # counted from 0
     separator: str
     names: list[str]
     columns: dict[str, list[int]]
-
-
-def split(lines: Sequence[str], separator: str) -> list[list[str]]:
-    """The cells of each row."""
-    return list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
+    below: list[list[str]]  # the cells of the first rows under it
 
 
 def find_header(lines: Sequence[str], wanted: Wanted) -> Header:
     """The last of the first run of rows that name a time and a state. Titles and group names may stand above it."""
+    lines = [line.lstrip("#%") for line in lines]
+    tables = {
+        separator: list(csv.reader(lines, delimiter=separator, skipinitialspace=True)) for separator in SEPARATORS
+    }
     found, nearest = None, (0, 0, 0, [""])
-    for number, line in enumerate(lines):
-        line = line.replace("\t", " \t").lstrip("#%")
-        tables = {separator: [cell.strip() for cell in split([line], separator)[0]] for separator in SEPARATORS}
-        delimited = any(len(tables[separator]) > 1 for separator in SEPARATORS[:-1])
-        below = next((later for later in lines[number + 1 :] if later.strip()), "")
+    for number in range(len(lines)):
         here = None
-        for separator, names in tables.items():
-            if separator == " " and (delimited or not re.match(r"\s*[-+.\d]", below)):
-                continue  # a sentence in a title is no header
+        for separator, rows in tables.items():
+            if number >= len(rows) or (separator == " " and not _spaced(rows[number:])):
+                continue
+            names = ["".join(c if c.isprintable() else " " for c in cell).strip() for cell in rows[number]]
             columns = {role: _matches(role, wanted[role], names) for role in DEFAULTS}
             nearest = max(nearest, (sum(map(bool, columns.values())), _words(names), -number, names))
             if columns["time"] and columns["states"]:
-                here = here or Header(number, separator, names, columns)
+                here = here or Header(number, separator, names, columns, rows[number + 1 :])
         if found and not here:
             break
         found = here
@@ -57,6 +54,12 @@ def find_header(lines: Sequence[str], wanted: Wanted) -> Header:
         names = nearest[-1]
         raise ValueError(_missing("states" if _matches("time", wanted["time"], names) else "time", wanted, names))
     return _checked(found, wanted)
+
+
+def _spaced(rows: list[list[str]]) -> bool:
+    """Whether the first of these rows, split at spaces, heads as many numbers, unlike a sentence in a title."""
+    names, below = ([cell for cell in row if cell] for row in [*rows, []][:2])
+    return len(names) == len(below) and all(re.fullmatch(r"[-+\w.:]+(,\d+)?", cell) for cell in below)
 
 
 def _words(names: list[str]) -> int:
@@ -123,7 +126,7 @@ def _checked(header: Header, wanted: Wanted) -> Header:
             keys, families = [match["index"] for match in matches], {match["family"] for match in matches}
         if len(set(keys)) < len(keys) or len(families) > 1 or (role in ("time", "episode") and len(chosen) > 1):
             raise ValueError(
-                f"it is unclear which of the columns {_quoted(chosen)} in row {header.line + 1} to take as {role}. "
+                f"it is unclear which of the columns {_quoted(chosen)} in row {header.row + 1} to take as {role}. "
                 f"Give them distinct names, and choose with the option '{role}'"
             )
     return header._replace(columns=columns)

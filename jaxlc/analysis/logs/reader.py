@@ -27,6 +27,7 @@ class Log(NamedTuple):
     episode: np.ndarray  # [rows], numbered from 0
     states: tuple[str, ...]  # the names of x's columns
     actions: tuple[str, ...]  # the names of a's columns
+    time_unit: str  # "second" for timestamps, else "unit of" the time column
     unused: tuple[str, ...]  # the names of the columns that were not read
 
     def identify(self, scheme: str = "exact", **options: Any) -> Fit:
@@ -69,12 +70,13 @@ def read_log(
 
 
 def _as_log(table: Table, certain: bool, time_format: str | None) -> Log:
-    (_, _, names, columns), frame, decimal = table
+    (_, _, names, columns, _), frame, decimal = table
     (time,), states, actions = columns["time"], columns["states"], columns["actions"]
     stamps = seconds(frame[time], time_format)
     numeric = states + actions + ([time] if stamps is None else [])
     written = (cell for i in numeric if frame[i].dtype.kind == "O" for cell in frame[i].to_numpy(object))
-    if decimal == "." and not certain and not any(_has_fractions(frame[i]) for i in numeric):
+    unsure = decimal == "." and not certain and any(frame[i].dtype.kind == "O" for i in numeric)
+    if unsure and not any(_has_fractions(frame[i]) for i in numeric):
         decimal = "," if has_decimal_comma(cell for cell in written if isinstance(cell, str) and "," in cell) else "."
     values = {i: numbers(frame[i], decimal, certain) for i in numeric} | ({} if stamps is None else {time: stamps})
 
@@ -91,7 +93,8 @@ def _as_log(table: Table, certain: bool, time_format: str | None) -> Log:
             raise ValueError(f"row {row}, column {names[column]!r} must hold {expected}, but {found}{advice}")
 
     rows = frame.index.to_numpy()
-    codes, episodes = labels(frame[columns["episode"][0]]) if columns["episode"] else (np.zeros(len(rows), int), [])
+    label = next(iter(columns["episode"]), None)
+    codes = np.full(len(rows), -1) if label is None else labels(frame[label])
     if (timeless := np.isnan(values[time])).any():
         filled, rest = ~timeless, frame.loc[timeless, [time, *states, *actions]]
         filled[timeless] = (rest.notna() & rest.map(lambda text: bool(str(text).strip()))).any(axis=1)
@@ -102,13 +105,13 @@ def _as_log(table: Table, certain: bool, time_format: str | None) -> Log:
         require(column, ~np.isfinite(values[column]))
 
     t = values[time]
-    codes = _filled_down(codes, rows, names[columns["episode"][0]]) if episodes else _restarts(t, rows)
+    codes = _restarts(t, rows) if label is None or codes.max() < 0 else _filled_down(codes, rows, names[label])
     if (order := chronological(t, codes)) is not None:
         rows, codes, values = rows[order], codes[order], {i: column[order] for i, column in values.items()}
     t, continued = values[time], np.append(codes[1:] == codes[:-1], False)
     if (repeats := np.flatnonzero(continued[:-1] & (t[1:] == t[:-1]))).size:
         i = repeats[np.argmin(rows[repeats])]
-        where = f" in episode {episodes[codes[i]]!r:.60}" if episodes else ""
+        where = "" if label is None else f" in episode {cell(rows[i], label)!r:.60}"
         raise ValueError(f"rows {rows[i]} and {rows[i + 1]} have the same time, {cell(rows[i], time)}{where}")
     for column in actions:
         require(column, continued & ~np.isfinite(values[column]))
@@ -116,7 +119,8 @@ def _as_log(table: Table, certain: bool, time_format: str | None) -> Log:
     x, a = (np.array([values[i] for i in chosen], float).reshape(-1, len(t)).T for chosen in (states, actions))
     used = {i for chosen in columns.values() for i in chosen}
     unused = tuple(name for i, name in enumerate(names) if name and i not in used)
-    return Log(t, x, a, codes, tuple(names[i] for i in states), tuple(names[i] for i in actions), unused)
+    unit = f"unit of {names[time]!r}" if stamps is None else "second"
+    return Log(t, x, a, codes, tuple(names[i] for i in states), tuple(names[i] for i in actions), unit, unused)
 
 
 def _has_fractions(column: pd.Series) -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from jaxlc.analysis.logs.columns import has_decimal_comma
-from jaxlc.analysis.logs.header import Header, Wanted, find_header, split
+from jaxlc.analysis.logs.header import Header, Wanted, find_header
 
 MAX_BYTES = 2**30
 HEAD_LINES, MAX_LINE = 200, 2**17  # how far the header is looked for, and the longest line there
@@ -39,22 +39,22 @@ def read_table(path: Path, wanted: Wanted, decimal: str | None) -> Table:
         lines = list(itertools.islice(iter(lambda: file.readline(MAX_LINE), ""), HEAD_LINES))
     if not "".join(lines).strip():
         raise ValueError("the file is empty")
-    if "\0" in "".join(lines[:2]) or max(map(len, lines)) == MAX_LINE:
+    if "\0" in lines[0] or max(map(len, lines)) == MAX_LINE:
         raise ValueError("the file is not a table in UTF-8 text. In a spreadsheet, save it as 'CSV UTF-8'")
     try:
         header = find_header(lines, wanted)
-        above = len(split(lines[: header.line + 1], header.separator))  # a quoted title may span lines
-        body = split(lines[header.line + 1 :], header.separator)
     except csv.Error as error:
         raise ValueError(f"the first {len(lines)} rows are not a table ({error}): look for a stray quote") from None
+    body = header.below
     notes = sum(1 for _ in itertools.takewhile(lambda cells: _is_note(cells, header), body[:3]))
     numeric = [i for role in ("time", "states", "actions") for i in header.columns[role]]
     if decimal is None:
         comma = has_decimal_comma(cells[i] for cells in body[notes:] for i in numeric if i < len(cells))
         decimal = "," if comma else "."
     named = max(i for i, name in enumerate(header.names) if name) + 1
-    width = max([named, *map(len, body[notes : notes + 1])])
-    frame = _parse(path, header, above + notes, width, decimal)
+    width = max([named, *map(len, body[notes:])])
+    padded = any(line.startswith(" ") or f"{header.separator} " in line for line in lines[header.row + 1 :])
+    frame = _parse(path, header, header.row + 1 + notes, width, decimal, padded or header.separator == " ")
     for column in range(named, width):
         filled = frame[column].dropna().astype(str).str.strip() != ""
         if filled.any():
@@ -71,20 +71,20 @@ def _is_note(cells: list[str], header: Header) -> bool:
     return not numbers and not re.match(r"\W?\d", time)
 
 
-def _parse(path: Path, header: Header, skip: int, width: int, decimal: str) -> pd.DataFrame:
+def _parse(path: Path, header: Header, skip: int, width: int, decimal: str, padded: bool) -> pd.DataFrame:
     try:
-        with warnings.catch_warnings(), path.open("rb") as file:
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # mixed columns are read cell by cell later
             frame = pd.read_csv(
-                file,
+                path.absolute(),
+                compression=None,
                 sep=header.separator,
                 decimal=decimal,
                 header=None,
                 names=range(width),
                 skiprows=skip,
                 skip_blank_lines=False,
-                skipinitialspace=True,
-                dtype=dict.fromkeys(header.columns["episode"], "category"),
+                skipinitialspace=padded,
                 keep_default_na=False,
                 na_values=_blanks(header, width),
                 encoding_errors="backslashreplace",
