@@ -4,3 +4,7 @@ from .curves import regret_figure as regret_figure
 from .curves import sweep_figure as sweep_figure
 from .policies import policy_figure as policy_figure
 from .summaries import summary as summary
+from .theory import concentration_figure as concentration_figure
+from .theory import regret_slope_figure as regret_slope_figure
+from .theory import self_exploration_figure as self_exploration_figure
+from .theory import stability_figure as stability_figure
