@@ -13,12 +13,13 @@ from jax import Array
 from jaxlc.learning.state import State
 from jaxlc.model import validation as check
 from jaxlc.model.policies import Dithered, Plan, Policy
-from jaxlc.numerics.dense import matmul, psd_factor
+from jaxlc.numerics.dense import apply, matmul, psd_factor
 from jaxlc.numerics.random import Stream, counters
 
 __all__ = ["Cautious", "Dither", "Exploration", "Greedy", "Phased", "Thompson"]
 
 PlanFor = Callable[[Array], Plan]
+_PATIENCE = 4.0  # an action counts as unexplored while its share of the prior variance exceeds this / sqrt(episodes)
 
 
 class Exploration(eqx.Module):
@@ -111,18 +112,40 @@ class Phased(Exploration):
 
 
 class Cautious(Exploration):
-    """Probe the actions whose effect is still uncertain, and lean on the plan only as far as that effect is known."""
+    """The default: probe the actions whose effect is uncertain, and trust the plan only as far as that effect is known.
+
+    Let U be the share of the prior's variance of B that the data leave. Prices are dithered with covariance U, in the
+    problem's units. So dither fades like 1/N where the policy explores by itself, and like 1/sqrt(N) where it does not.
+    If an action stays unexplored, as under an L1 cost, its dither grows until it is tried.
+
+    The plan's price is halved in the first phase. Later it shrinks wherever the error in B, times the plan's gain,
+    could change the closed loop's growth over the horizon by a factor of e or more.
+
+    Args:
+        probe: the dither's size, relative to the price that draws a typical action.
+        caution: how much that risk counts.
+    """
 
     probe: Array
     caution: Array
 
-    def __init__(self, probe: Any = 1.0, caution: Any = 1.0) -> None:
-        self.probe = check.scalar("probe", check.positive("probe", probe, zero=True))
+    def __init__(self, probe: Any = 0.3, caution: Any = 0.5) -> None:
+        self.probe = check.scalar("probe", check.positive("probe", probe))
         self.caution = check.scalar("caution", check.positive("caution", caution, zero=True))
 
     def policy(self, state: State, plan: PlanFor, ridge: Array, key: Array) -> Policy:
-        n, scales = state.problem.n, state.scales
-        root = jnp.sqrt(scales.ridge[n:])
-        left = root[:, None] * state.uncertainty(scales.ridge)[n:, n:] * root[None, :]
-        scale = self.probe * scales.price[:, None] * psd_factor(left)
-        return Dithered(plan(state.theta), scale, Stream.of(key))
+        problem, scales, greedy = state.problem, state.scales, plan(state.theta)
+        n, horizon = problem.n, problem.horizon
+        covariance, root = state.uncertainty(scales.ridge)[n:, n:], jnp.sqrt(scales.ridge[n:])
+        left = root[:, None] * covariance * root[None, :]
+        shares = jnp.maximum(jnp.diagonal(left), 1e-30)
+        size = jnp.minimum(self.probe * jnp.maximum(shares * jnp.sqrt(state.episodes) / _PATIENCE, 1), 2 / shares**0.5)
+
+        nudges = jnp.concatenate([jnp.diag(scales.state), -jnp.diag(scales.state)], axis=1)
+        actions = greedy.act(horizon / 4, problem.start_moments()[0][:, None] + nudges)
+        gain = (actions[:, :n] - actions[:, n:]) / 2
+        risk = (
+            horizon**2 * (jnp.diagonal(scales.noise) / scales.state**2).mean() * (gain * apply(covariance, gain)).sum()
+        )
+        trust = (1 - shares / 2) / jnp.sqrt(1 + self.caution * jnp.where(state.phase > 0, risk, 0.0))
+        return Dithered(greedy, (size * scales.price)[:, None] * psd_factor(left), Stream.of(key), jnp.diag(trust))

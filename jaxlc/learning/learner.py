@@ -191,7 +191,7 @@ def _update(learner: Learner, state: State, x: Array, a: Array, played: Policy |
 
 
 def gls(A0: Any, B0: Any, m0: int = 4, ridge: Any = 0.015, *, planner: Planner | None = None) -> Learner:
-    """Algorithm 1 of Guo, Hu and Zhang: play greedily, double the batch from `m0`, and refit on the last phase alone."""
+    """Algorithm 1 of Guo, Hu and Zhang: play greedily, double the batch from `m0`, and refit on the last phase."""
     schedule, estimator = Geometric(check.count("m0", m0), 2.0), Ridge(ridge, pooled=False, centre="zero")
     return Learner(A0, B0, schedule=schedule, estimator=estimator, exploration=Greedy(), planner=planner)
 

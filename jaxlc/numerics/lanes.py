@@ -52,7 +52,7 @@ def product(a: Array, b: Array) -> Array:
 
 
 def fold(combine: Callable[[Array, Array], Array], a: Array, axis: int) -> Array:
-    """Reduce the rows (axis -3) or columns (-2) by `lax.add` or `lax.max`, keeping the axis. Unlike a reduction, it fuses."""
+    """Reduce the rows (axis -3) or columns (-2) by `lax.add` or `lax.max`, keeping the axis, in a form that fuses."""
     if a.shape[-1] == 1 and a.shape[axis] > UNROLLED:
         return (jnp.sum if combine is lax.add else jnp.max)(a, axis, keepdims=True)
     return functools.reduce(combine, (_cut(a, i, axis) for i in range(a.shape[axis])))

@@ -66,7 +66,7 @@ def residuals(model: Scheme, x: Array, a: Array) -> tuple[Array, Array]:
 
 
 class Mismatch(NamedTuple):
-    """The true step less the model's, so that a simulated residual is `slope Z + offset + noise`, with no cancellation."""
+    """The true step less the model's: a simulated residual is `slope Z + offset + noise`, with no cancellation."""
 
     slope: Array  # [n, n + k]
     offset: Array | None  # [steps, n, 1]. b is known, but under the exact scheme its effect depends on A

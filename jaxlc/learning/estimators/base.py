@@ -11,7 +11,7 @@ from jax import Array
 from jaxlc.learning.state import State
 from jaxlc.simulation.statistics import Screen, Statistics
 
-PRIOR = 1.0  # the default ridge, in units of `Scales.ridge`
+PRIOR = 0.3  # the default ridge, in units of `Scales.ridge`
 
 
 class Estimator(eqx.Module):

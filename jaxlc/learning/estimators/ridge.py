@@ -33,7 +33,7 @@ class Ridge(Estimator):
     pooled: bool = eqx.field(static=True)
     centre: str = eqx.field(static=True)
 
-    def __init__(self, ridge: Any = None, *, pooled: bool = True, centre: Any = "last", known: Any = None) -> None:
+    def __init__(self, ridge: Any = None, *, pooled: bool = True, centre: Any = "guess", known: Any = None) -> None:
         self.ridge = None if ridge is None else check.positive("ridge", ridge, zero=True)
         self.pooled = bool(pooled)
         self.prior = None if isinstance(centre, str) else _side_by_side("centre", centre)
