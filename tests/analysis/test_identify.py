@@ -5,6 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -145,6 +146,7 @@ def test_every_layout_gives_the_same_fit():
         lc.identify(np.tile(t, (3, 1)), x, a[..., 0]),
         lc.identify(t.tolist(), x.tolist(), a.tolist()),
         lc.identify(stamps, list(x), list(a)),
+        lc.identify(pd.Series(stamps).dt.tz_localize("UTC"), list(map(pd.DataFrame, x)), a),
         lc.identify(
             [t[:8], t[7:], t, t, t[:1]], [x[0, :8], x[0, 7:], *x[1:], x[0, :1]], [a[0, :7], a[0, 7:], *a[1:], []]
         ),
@@ -219,6 +221,7 @@ T, X, U = np.arange(5.0), np.array([1.0, 0.8, 0.7, 0.5, 0.45]), np.array([0.1, -
         ((T, np.where(T == 3, np.nan, X), U), {}, "x must be finite, but holds nan in row 3"),
         (([T, T], [X, X], [U, U + np.inf]), {}, "a must be finite, but holds inf in row 0 of episode 1"),
         (([T, T], [X, X], [U]), {}, "a must have an entry for each of the 2 episodes"),
+        ((0.1, X), {}, "t must list the time of each row"),
         ((T, X * 1j), {}, "x must hold real numbers"),
         ((T[:1], X[:1]), {}, "two or more times"),
         (([], []), {}, "two or more times"),

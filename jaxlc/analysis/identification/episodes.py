@@ -23,6 +23,8 @@ class Rows(NamedTuple):
 
 def as_rows(t: Any, x: Any, a: Any, episode: Any) -> Rows:
     """Any of the layouts that `identify` takes."""
+    if not _depth(t):
+        raise ValueError(f"t must list the time of each row, such as dt * numpy.arange(rows), but got {t!r:.60}")
     if episode is not None:
         return _labelled(t, x, a, episode)
     if not (_depth(x) == 3 or (_depth(x) == 2 and _depth(t) == 2 and np.size(t[:1]) > 1)):
@@ -132,8 +134,9 @@ def _table(name: str, value: Any) -> np.ndarray:
 
 
 def _times(value: Any) -> np.ndarray:
-    array = np.asarray(value)
-    if array.dtype.kind in "mM":
+    stamped = getattr(getattr(value, "dtype", None), "tz", None) is not None  # pandas' times with a zone
+    array = np.asarray(value, "datetime64[ns]" if stamped else None)
+    if array.dtype.kind in "mM" and array.size:
         array = (array - array.flat[0] if array.dtype.kind == "M" else array) / np.timedelta64(1, "s")
     if array.ndim != 1:
         raise ValueError(f"t must list the times of an episode, but has shape {array.shape}")
