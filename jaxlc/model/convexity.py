@@ -10,13 +10,15 @@ from jax import Array
 from jaxlc.model import validation as check
 from jaxlc.model.cost import Cost
 from jaxlc.model.functions import at
+from jaxlc.model.hamiltonian import penalty_terms
 from jaxlc.model.penalties.custom import Proximable
 from jaxlc.model.penalties.proximal import minimise
 from jaxlc.model.penalties.terms import Terms
 from jaxlc.model.problem import Problem
 from jaxlc.model.running import reads, running_value
+from jaxlc.numerics.xla import fresh
 
-_PROBES = np.array([0.0, 0.3, -0.3, 1.0, -1.0, 3.0, -3.0, 1e-3])  # sizes of the actions at which functions are tried
+_PROBES = (0.0, 0.3, -0.3, 1.0, -1.0, 3.0, -3.0, 1e-3)  # sizes of the actions at which functions are tried
 
 
 def require_convex(problem: Problem) -> None:
@@ -30,7 +32,7 @@ def require_convex(problem: Problem) -> None:
     if cost.N is not None and check.known(Q, R, N := problem.on_grid(cost.N)):
         Q, R, N = (np.broadcast_to(w, (max(len(Q), len(R), len(N)), *w.shape[1:])) for w in (Q, R, N))
         check.require_definite("[[Q, N], [N', R]]", np.block([[Q, N], [N.mT, R]]), advice=": N is too large")
-    terms = Terms() if cost.penalty is None else cost.penalty.terms()
+    terms = penalty_terms(cost)
     if terms.customs or reads(cost).curved:
         _probe_functions(problem, terms)
     elif not terms.divergences:
@@ -40,7 +42,7 @@ def require_convex(problem: Problem) -> None:
 
 def _probe_functions(problem: Problem, terms: Terms) -> None:
     """Try the user's functions at a few actions. That finds the usual mistakes, and cannot find every one."""
-    found = _curvatures(problem.cost, problem.horizon * np.array([0.0, 0.5, 1.0]), problem.start_moments()[0])
+    found = _curvatures(*fresh(problem.cost), problem.horizon * np.array([0.0, 0.5, 1.0]), problem.start_moments()[0])
     if not check.known(found):
         return
     allowed, hessians, moduli = (np.asarray(array, np.float64) for array in found)
@@ -59,9 +61,8 @@ def _probe_functions(problem: Problem, terms: Terms) -> None:
 def _curvatures(cost: Cost, times: Array, x: Array) -> tuple[Array, Array, Array]:
     """At each probe: whether it is allowed, the smooth part's Hessians [times, probes, k, k], and the penalty's."""
     k = cost.R.shape[0]
-    terms = Terms() if cost.penalty is None else cost.penalty.terms()
-    wanted = jnp.asarray(_PROBES[None] * np.cos(np.arange(k)[:, None] * np.arange(1, len(_PROBES) + 1)))
-    a = minimise(terms, -wanted, jnp.ones((1, 1)))
+    terms = penalty_terms(cost)
+    a = minimise(terms, -_probes(k), jnp.ones((1, 1)))
     allowed = jnp.ones(len(_PROBES), bool) if cost.penalty is None else jnp.isfinite(cost.penalty.value(a))
 
     def hessian(t: Array, a: Array) -> Array:
@@ -69,12 +70,22 @@ def _curvatures(cost: Cost, times: Array, x: Array) -> tuple[Array, Array, Array
             return at(cost.R, t)
         return at(cost.R, t) + jax.hessian(lambda a: running_value(cost, t, x[:, None], a[:, None])[0])(a)
 
-    return allowed, jax.vmap(jax.vmap(hessian, (None, 1)), (0, None))(times, a), _modulus(terms, wanted) * jnp.eye(k)
+    return (
+        allowed,
+        jax.vmap(jax.vmap(hessian, (None, 1)), (0, None))(times, a),
+        penalty_curvature(terms, k) * jnp.eye(k),
+    )
 
 
-def _modulus(terms: Terms, a: Array) -> Array:
-    """The least curvature of the custom terms at the actions a, read from how much their proxes contract."""
-    modulus = jnp.zeros(())
+def _probes(k: int) -> Array:
+    return jnp.asarray(np.array([_PROBES]) * np.cos(np.arange(k)[:, None] * np.arange(1, len(_PROBES) + 1)[None]))
+
+
+def penalty_curvature(terms: Terms, k: int) -> Array:
+    """Roughly, the penalty's second derivative. A custom term's is read from how much its prox contracts."""
+    a, modulus = _probes(k), jnp.zeros(()) + k * sum(divergence.weight for divergence in terms.divergences)
+    if k == 1 and terms.squared is not None:
+        modulus += 2 * terms.squared
     for custom in terms.customs:
 
         def curvature(step: Array, custom: Proximable = custom) -> Array:

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxlc.model.columns import length, ratio, total
 from jaxlc.model.cost import Cost
 from jaxlc.model.functions import at
-from jaxlc.model.penalties.proximal import is_direct, minimise
+from jaxlc.model.penalties.proximal import direct_form, minimise
 from jaxlc.model.penalties.terms import Terms
 from jaxlc.model.running import action_slope, reads, running_value
 from jaxlc.model.solvers import Map, descend, fixed_point
@@ -44,6 +44,16 @@ def advantage(cost: Cost, t: Array, x: Array, a: Array, price: Array) -> Array:
     return jnp.where(cost.penalty.value(a) == jnp.inf, jnp.inf, gap)
 
 
+def penalty_terms(cost: Cost) -> Terms:
+    """The cost's penalty, if any, with its like terms merged."""
+    return Terms() if cost.penalty is None else cost.penalty.terms()
+
+
+def shortest_action(terms: Terms, k: int) -> Array:
+    """An allowed action [k, 1] near 0."""
+    return minimise(terms, jnp.zeros((k, 1)), jnp.ones((1, 1)))
+
+
 def _linear_part(cost: Cost, t: Array, x: Array, price: Array) -> Array:
     """The price, with the cross term and with `running` if that is linear in the action."""
     if cost.N is not None:
@@ -55,19 +65,17 @@ def _linear_part(cost: Cost, t: Array, x: Array, price: Array) -> Array:
 
 @jax.jit
 def _best_action(cost: Cost, t: Array, x: Array, price: Array) -> Array:
-    terms = Terms() if cost.penalty is None else cost.penalty.terms()
+    terms = penalty_terms(cost)
     R, price = at(cost.R, t), _linear_part(cost, t, x, price)
     if reads(cost).curved:
         return _smooth(terms, lambda a: price + apply(R, a) + action_slope(cost, t, x, a), price)
 
-    def direct() -> Array:
-        return minimise(terms, price, jnp.diagonal(R)[:, None])
-
     def iterated() -> Array:
         return _smooth(terms, lambda a: price + apply(R, a), price) if terms.customs else _quadratic(terms, R, price)
 
-    closed = is_direct(terms, R)
-    return direct() if closed is True else lax.cond(closed, direct, iterated)
+    direct, d = direct_form(terms, R)
+    closed = functools.partial(minimise, terms, price, d)
+    return closed() if direct is True else lax.cond(direct, closed, iterated)
 
 
 def _quadratic(terms: Terms, R: Array, price: Array) -> Array:
@@ -87,7 +95,7 @@ def _quadratic(terms: Terms, R: Array, price: Array) -> Array:
 def _smooth(terms: Terms, gradient: Map, price: Array) -> Array:
     """The minimiser for any smooth convex part, starting from the shortest allowed action."""
     prox, (k, m) = functools.partial(minimise, terms), price.shape
-    start = lax.stop_gradient(jnp.broadcast_to(prox(jnp.zeros((k, 1)), jnp.ones((1, 1))), (k, m)))
+    start = lax.stop_gradient(jnp.broadcast_to(shortest_action(terms, k), (k, m)))
     basis = jnp.broadcast_to(jnp.eye(k)[:, :, None], (k, k, m))
     diagonal = jnp.diagonal(jax.vmap(jax.linearize(gradient, start)[1])(basis)).T
     metric = diagonal.max(0, keepdims=True) if terms.customs else diagonal

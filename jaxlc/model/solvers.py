@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -49,7 +50,8 @@ class _Descent(NamedTuple):
     ahead: Array  # a plus momentum, where the next gradient is taken
     stiffness: Array  # the step is 1 / (stiffness * metric)
     run: Array  # steps since the momentum was last dropped
-    restarts: Array
+    stalls: Array  # restarts near the end, each of which widens the tolerance, so that rounding cannot cycle
+    refusals: Array
     busy: Array
 
 
@@ -69,28 +71,37 @@ def descend(
     eps = jnp.finfo(start.dtype).eps
 
     def step(carry: tuple[Array, _Descent]) -> tuple[Array, _Descent]:
-        count, (old, ahead, stiffness, run, restarts, busy) = carry
-        d, slope = stiffness * metric if adaptive else metric, gradient(ahead)
-        a = prox(slope - d * ahead, d)
-        move, stride = a - ahead, a - old
+        count, state = carry
+        d, slope = state.stiffness * metric if adaptive else metric, gradient(state.ahead)
+        a = jnp.where(state.busy, prox(slope - d * state.ahead, d), state.a)
+        move, stride = a - state.ahead, a - state.a
         moved = total(d * move**2)
         noise = total(d * a**2 + jnp.where(move == 0, 0.0, ratio(slope**2, d)))
-        unsettled = moved + total(d * stride**2) > (eps * (2 + restarts / 2)) ** 2 * noise
+        unsettled = moved + total(d * stride**2) > (eps * (2 + state.stalls / 2)) ** 2 * noise
         restart = total(d * move * stride) < 0
-        if adaptive:
-            bend = total((gradient(a) - slope) * move)
-            failed = ~(bend <= moved + 4 * eps * jnp.sqrt(moved * noise))
-            shrink = jnp.where(bend <= 1e-3 * moved, jnp.where(run < 30, 0.5, 0.9), 0.9)
-            stiffness *= jnp.where(failed, jnp.fmax(2.0, jnp.fmin(bend / moved, 16.0)), shrink)
-            a, restart = jnp.where(failed, old, a), restart | failed
-            unsettled = jnp.where(failed, jnp.isfinite(stiffness * total(gradient(old))), unsettled)
-        run = jnp.where(restart, 0.0, run + 1)
-        a = jnp.where(busy, a, old)
-        restarts += jnp.where(restart & (moved < eps * noise), 1.0, 0.0)
-        return count + 1, _Descent(a, a + run / (run + 3) * (a - old), stiffness, run, restarts, busy & unsettled)
+        run = jnp.where(restart, 0.0, state.run + 1)
+        stalls = state.stalls + jnp.where(restart & (moved < eps * noise), 1.0, 0.0)
+        taken = state._replace(
+            a=a, ahead=a + run / (run + 3) * stride, run=run, stalls=stalls, busy=state.busy & unsettled
+        )
+        if not adaptive:
+            return count + 1, taken
+        # Lengthen the step, ever more timidly, until it meets more curvature than it allows for.
+        bend = total((gradient(a) - slope) * move)
+        shrink = jnp.where(bend <= 1e-3 * moved, 0.5, 0.9) ** (1 / (1 + (state.refusals / 6) ** 3))
+        outside = ~jnp.isfinite(total(slope))
+        refused = state._replace(
+            ahead=jnp.where(outside, state.a, state.ahead),
+            stiffness=state.stiffness * jnp.fmax(2.0, jnp.fmin(bend / moved, 16.0)),
+            run=jnp.where(outside, 0.0, state.run),
+            refusals=state.refusals + 1,
+            busy=state.busy & ((state.run > 0) | ~outside) & (state.stiffness < jnp.inf),
+        )
+        accepted = functools.partial(jnp.where, bend <= moved + 4 * eps * jnp.sqrt(moved * noise))
+        return count + 1, jax.tree.map(accepted, taken._replace(stiffness=state.stiffness * shrink), refused)
 
     zero = jnp.zeros_like(start[:1])
-    first = jnp.int32(0), _Descent(start, start, zero + 1, zero, zero, zero == 0)
+    first = jnp.int32(0), _Descent(start, start, zero + 1, zero, zero, zero, zero == 0)
     return lax.while_loop(lambda carry: (carry[0] < (steps or _DESCENT_STEPS)) & carry[1].busy.any(), step, first)[1].a
 
 

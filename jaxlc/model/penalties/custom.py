@@ -78,7 +78,7 @@ class Custom(Proximable):
         """h(a), or for an action that only rounding puts outside the domain, h just inside."""
         h = jax.vmap(lambda a: jnp.asarray(self.function(a), float).reshape(()), 1)
         value, reach = h(a), SLACK * length(a)
-        probes = a + reach / 2 * jnp.concatenate([jnp.eye(len(a)), -jnp.eye(len(a))])[:, :, None]
+        probes = a[None] + reach[None] / 2 * jnp.concatenate([jnp.eye(len(a)), -jnp.eye(len(a))])[:, :, None]
         nearest = jax.vmap(self.nearest)(jnp.concatenate([a[None], probes]))
         for inside in nearest[0], nearest[1:].mean(0):  # a mean of points on a curved boundary lies within it
             value = jnp.where(jnp.isfinite(value) | (length(a - inside) > reach)[0], value, h(inside))

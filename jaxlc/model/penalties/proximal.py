@@ -18,26 +18,37 @@ from jaxlc.model.penalties.terms import Terms
 from jaxlc.model.solvers import Map, descend, fixed_point, root
 
 
-def is_direct(terms: Terms, R: Array) -> Array | bool:
-    """Whether `minimise` with d = diag(R) solves the problem whose Hessian is R [k, k]."""
+def direct_form(terms: Terms, R: Array) -> tuple[Array | bool, Array | None]:
+    """Whether R [k, k] has the form for which `minimise` is quickest, and the d to pass it if so."""
     if terms.customs:
-        return jnp.all(R[0, 0] * jnp.eye(len(R)) == R) & (R[0, 0] > 0)
-    return len(R) == 1 or jnp.all(jnp.diag(jnp.diagonal(R)) == R)
+        return jnp.all(R[0, 0] * jnp.eye(len(R)) == R) & (R[0, 0] > 0), R[:1, :1]
+    if len(R) == 1:
+        return True, R
+    if terms.divergences and not terms.radial:
+        return jnp.all(R == 0), None
+    d = R[:1, :1] if _only_norms(terms) else jnp.diagonal(R)[:, None]
+    return jnp.all(d * jnp.eye(len(R)) == R), d
 
 
-def minimise(terms: Terms, price: Array, d: Array) -> Array:
-    """The minimisers [k, m] for prices [k, m]. d broadcasts against them, and has equal rows if h has custom terms."""
+def minimise(terms: Terms, price: Array, d: Array | None) -> Array:
+    """The minimisers [k, m] for prices [k, m].
+
+    d broadcasts against them. One row means a multiple of I, which custom terms need. None means 0, for divergences.
+    """
+    if d is None:
+        return _on_simplex(terms, price, None)
     if terms.customs:
         return _with_customs(terms, price, jnp.broadcast_to(d[:1], (1, price.shape[1])))
     if len(price) == 1:
         return _scalar(terms, price, d)
     if not terms.radial:
         return _without_radial(terms, price, d)
-    if terms.simplex or terms.squared is not None or terms.low is not None:
-        return _radial(terms, price, d)
-    return lax.cond(
-        jnp.all(d == d[:1]), functools.partial(_isotropic, terms), functools.partial(_radial, terms), price, d
-    )
+    return _isotropic(terms, price, d) if len(d) == 1 and _only_norms(terms) else _radial(terms, price, d)
+
+
+def _only_norms(terms: Terms) -> bool:
+    """Whether there is an L2 or a Ball, with at most an L1 beside them."""
+    return terms.radial and not terms.simplex and terms.squared is None and terms.low is None
 
 
 def _pull(terms: Terms, price: Array) -> Array:
@@ -89,22 +100,12 @@ def _radial(terms: Terms, price: Array, d: Array) -> Array:
         return jnp.where(off, 0.0, slack)
 
     mu = root(residual, least, scale / eps**2, jnp.broadcast_to(least, off.shape))
-    a = _without_radial(terms, price, d + mu)
-    return jnp.where(off, 0.0, a)
+    return jnp.where(off, 0.0, _without_radial(terms, price, d + mu))
 
 
 def _without_radial(terms: Terms, price: Array, d: Array) -> Array:
-    if terms.simplex:  # where L1 is linear and |a|_1^2 is constant
-        price = price if terms.l1 is None else price + terms.l1
-        price = price + lax.stop_gradient(largest(-price))
-        if terms.low is not None or any(divergence.power for divergence in terms.divergences):
-            return _on_simplex(terms, price, d)
-        if terms.divergences:
-            softmax = functools.partial(_softmax, terms.divergences)
-            return lax.cond(
-                jnp.all(d == 0), lambda price, _: softmax(price), functools.partial(_on_simplex, terms), price, d
-            )
-        return _summing_to_one(lambda level: jnp.maximum(-price - level, 0.0) / d, _water_level(-price, d, 1.0, 0.0))
+    if terms.simplex:
+        return _on_simplex(terms, price, d)
     if terms.squared is None:
         return _separable(terms, price, d)
     pull, rate = _pull(terms, price), 2 * terms.squared
@@ -134,8 +135,14 @@ def _softmax(entropies: tuple[Divergence, ...], price: Array) -> Array:
     return weights / total(weights)
 
 
-def _on_simplex(terms: Terms, price: Array, d: Array) -> Array:
+def _on_simplex(terms: Terms, price: Array, d: Array | None) -> Array:
     """Raise every price by the one level at which the coordinates, each minimised alone, sum to 1."""
+    price = price if terms.l1 is None else price + terms.l1  # here L1 is linear, and |a|_1^2 is constant
+    price = price + lax.stop_gradient(largest(-price))
+    if terms.low is None and d is None and not any(divergence.power for divergence in terms.divergences):
+        return _softmax(terms.divergences, price)
+    if terms.low is None and d is not None and not terms.divergences:
+        return _summing_to_one(lambda level: _coordinates((), price + level, d), _water_level(-price, d, 1.0, 0.0))
     ones = jnp.ones((len(price), 1))
     low, high = (0 * ones, ones) if terms.low is None else (jnp.clip(b, 0.0, ones) for b in (terms.low, terms.high))
 
@@ -144,7 +151,7 @@ def _on_simplex(terms: Terms, price: Array, d: Array) -> Array:
 
     def level_for(a: Array) -> Array:
         log_a = jnp.log(jnp.maximum(a, 1e-12))
-        return -(price + d * a + sum(divergence.slope(log_a) for divergence in terms.divergences))
+        return -(price + (0 if d is None else d * a) + sum(divergence.slope(log_a) for divergence in terms.divergences))
 
     inside = level_for(low + (high - low) * ratio(1 - total(low), total(high - low)))
     least, most = -largest(-inside), largest(inside)
@@ -152,14 +159,16 @@ def _on_simplex(terms: Terms, price: Array, d: Array) -> Array:
     return _summing_to_one(action, root(lambda level: 1 - total(action(level)), least, most, start))
 
 
-def _coordinates(divergences: tuple[Divergence, ...], price: Array, d: Array) -> Array:
+def _coordinates(divergences: tuple[Divergence, ...], price: Array, d: Array | None) -> Array:
     """The a >= 0 at which price + d a + the divergences' slopes is 0; no more than e if there is a divergence."""
-    if not divergences:
+    if d is not None and not divergences:
         return jnp.maximum(-price, 0.0) / d
     steepest, *others = sorted(divergences, key=lambda divergence: -divergence.power)
+    if d is None and not others:
+        return jnp.exp(jnp.minimum(steepest.log_action(-price), 1.0))
 
     def rest(log_a: Array) -> Array:
-        return price + d * jnp.exp(log_a) + sum(divergence.slope(log_a) for divergence in others)
+        return price + (0 if d is None else d * jnp.exp(log_a)) + sum(divergence.slope(log_a) for divergence in others)
 
     low = jnp.minimum(steepest.log_action(-rest(jnp.ones_like(price))), 1.0)
     high = jnp.minimum(steepest.log_action(-rest(low)), 1.0)
@@ -178,7 +187,7 @@ def _summing_to_one(action: Map, level: Array) -> Array:
 def _with_customs(terms: Terms, price: Array, d: Array) -> Array:
     """Price each custom term by a subgradient, and find those by descent on the dual problem. d is [1, m]."""
     customs, rest, (k, m) = terms.customs, terms._replace(customs=()), price.shape
-    if len(customs) == 1 and all(term is None or term is False or term == () for term in rest):
+    if len(customs) == 1 and not rest.present:
         return customs[0].prox(-price / d, 1 / d)
 
     def action(subgradients: Array) -> Array:

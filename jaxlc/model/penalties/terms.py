@@ -48,6 +48,12 @@ class Terms(NamedTuple):
         )
 
     @property
+    def present(self) -> bool:
+        """Whether there is any term."""
+        numbers = self.l1, self.l2, self.squared, self.low, self.radius
+        return self.simplex or bool(self.customs) or any(number is not None for number in numbers)
+
+    @property
     def radial(self) -> bool:
         """Whether a term depends on |a|_2."""
         return self.l2 is not None or self.radius is not None
