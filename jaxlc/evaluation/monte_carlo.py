@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxlc.evaluation import walk as walking
@@ -21,6 +22,7 @@ from jaxlc.model.problem import Problem
 from jaxlc.numerics.dense import matmul
 from jaxlc.numerics.loops import LONGEST, bounded_loop
 from jaxlc.numerics.random import Stream, counters
+from jaxlc.numerics.xla import stored
 from jaxlc.simulation.rollout import rollout
 from jaxlc.simulation.scheme import discretise
 
@@ -28,8 +30,10 @@ GAP_EPISODES = 256
 GAP_STEPS = 64  # the fewest
 PRECISION = 1e-3  # the standard error to aim for, relative to the cost
 
-_SEGMENTS = 10
-_WORK = 2e8  # path steps times states, past which no more episodes are started by default
+# Segments of the horizon, which all take equally many steps. A large terminal weight needs short ones at the end.
+_EVEN = tuple(tenth / 10 for tenth in range(11))
+_GRADED = (*_EVEN[:-1], 0.975, 0.996, 1.0)
+_WORK = 1e8  # path steps times the root of n, past which no more episodes are started by default
 
 
 def sampled_gap(problem: Problem, reference: Plan, policy: Policy, stream: Stream) -> Array:
@@ -44,7 +48,7 @@ def sampled_gap(problem: Problem, reference: Plan, policy: Policy, stream: Strea
 
     def add(total: Array, step: tuple[Array, Array, Array]) -> tuple[Array, None]:
         t, x, a = step
-        return total + advantage(problem.cost, t, x, a, lax.optimization_barrier(reference.price(t, x))), None
+        return total + advantage(problem.cost, t, x, a, stored(reference.price(t, x))), None
 
     total = lax.scan(add, jnp.zeros(GAP_EPISODES), (jnp.asarray(problem.times[:-1]), tile.x[:-1], tile.a))[0]
     gap = total.mean() * problem.dt
@@ -55,6 +59,7 @@ class _Kernel(NamedTuple):
     """The walk's parts, as pytrees that hold every array they use, so that a derivative can reach those."""
 
     begin: Callable[..., Any]
+    prepare: Callable[..., Any]
     step: Callable[..., Any]
     totals: Callable[..., Any]
 
@@ -66,6 +71,7 @@ class _Rules(NamedTuple):
     tile: int
     episodes: int | None
     work: float
+    segments: int
     first_count: int
     order: int  # of the bias, in the step
 
@@ -90,43 +96,56 @@ def sampled_cost(problem: Problem, policy: Policy, key: Array, episodes: int | N
     the standard error is 0.1% of the cost or the work reaches its limit, unless `episodes` says how many to take.
     An action that is not allowed, or a state that overflows, gives an infinite cost with a standard error of 0.
     """
-    traceable, controlled = getattr(policy, "traceable", True), problem.dynamics.controlled
-    tile = 4096 if problem.n <= 4 else 2048
-    tile = min(tile, max(512, episodes or tile)) if traceable else 512
-    first_count = 10 if controlled or varies(problem) else 3
-    rules = _Rules(problem.n, tile, episodes, _WORK if traceable else _WORK / 400, first_count, 1 if controlled else 2)
-    stream = Stream.of(key)
+    traceable, controlled, cost = getattr(policy, "traceable", True), problem.dynamics.controlled, problem.cost
+    edges = _EVEN if cost.G is None and cost.terminal is None else _GRADED
+    rules = _Rules(
+        n=problem.n,
+        tile=1024 if traceable else 256,
+        episodes=episodes,
+        work=_WORK if traceable else _WORK / 200,
+        segments=len(edges) - 1,
+        first_count=10 if controlled or varies(problem) else 3,
+        order=1 if controlled else 2,
+    )
+    stream, numbers = Stream.of(key), counters((rules.tile,))
 
-    def begin(tile: Array, count: Array) -> tuple[walking.Walk, Any]:
-        dt = problem.horizon / (2 * _SEGMENTS * count.astype(float))
-        walk = walking.begin(problem, stream.branch(0).branch(tile), counters((rules.tile,)))
-        return walk, (dt, None if varies(problem.dynamics) else walking.transition(problem, dt, dt))
+    def begin(tile: Array) -> walking.Walk:
+        return walking.begin(problem, stream.branch(0).branch(tile), numbers)
 
-    def step(walk: walking.Walk, fixed: Any, surrogate: Surrogate, tile: Array, index: Array) -> walking.Walk:
-        (dt, constant), own = fixed, stream.branch(1).branch(tile).branch(index)
-        t = 2 * dt * index.astype(float)
-        return walking.double_step(problem, policy, own, counters((rules.tile,)), constant, surrogate, t, dt, walk)
+    def prepare(segment: Array, count: Array) -> tuple[Array, Array, Any]:
+        start = problem.horizon * jnp.array(edges)[segment]
+        dt = problem.horizon * jnp.asarray(np.diff(edges))[segment] / (2 * count.astype(float))
+        return start, dt, None if varies(problem.dynamics) else walking.transition(problem, start, dt)
 
-    zero, surrogate = jnp.int32(0), Surrogate.zero(_SEGMENTS, problem.n)
-    start = eqx.filter_closure_convert(begin, zero, zero)
-    walk, fixed = jax.eval_shape(start, zero, zero)
-    stepper = eqx.filter_closure_convert(step, walk, fixed, surrogate, zero, zero)
+    def step(walk: walking.Walk, prepared: Any, quadratic: Surrogate, names: tuple[Array, ...]) -> walking.Walk:
+        (start, dt, constant), (tile, segment, index) = prepared, names
+        own, t = stream.branch(1).branch(tile).branch(segment * LONGEST + index), start + 2 * dt * index.astype(float)
+        return walking.double_step(problem, policy, own, numbers, constant, quadratic, t, dt, walk)
+
+    zero = jnp.int32(0)
+    opened, prepared = eqx.filter_closure_convert(begin, zero), eqx.filter_closure_convert(prepare, zero, zero)
+    walk, quadratic = jax.eval_shape(opened, zero), Surrogate.zero(1, problem.n).at(zero, jnp.zeros(()))
+    stepped = eqx.filter_closure_convert(step, walk, jax.eval_shape(prepared, zero, zero), quadratic, (zero,) * 3)
     totals = eqx.filter_closure_convert(lambda walk: walking.totals(problem, walk), walk)
-    return _estimate(_Kernel(start, stepper, totals), rules)
+    return _estimate(_Kernel(opened, prepared, stepped, totals), rules)
 
 
 def _walk(kernel: _Kernel, tally: _Tally, tile: Array, smooth: bool) -> tuple[walking.Walk, Any]:
     """A tile's walk at the horizon, and what the surrogate is fitted to. Only a `smooth` one can be differentiated."""
-    walk, fixed = kernel.begin(tile, tally.count)
+    count = tally.count
 
-    def segment(walk: walking.Walk, number: Array) -> tuple[walking.Walk, Any]:
+    def cross(walk: walking.Walk, segment: Array) -> tuple[walking.Walk, Any]:
+        prepared = kernel.prepare(segment, count)
+
         def step(index: Array, walk: walking.Walk) -> walking.Walk:
-            return kernel.step(walk, fixed, tally.surrogate, tile, number * tally.count + index)
+            quadratic = tally.surrogate.at(segment, (index.astype(float) + 0.75) / count.astype(float))
+            return kernel.step(walk, prepared, quadratic, (tile, segment, index))
 
-        walk = bounded_loop(tally.count, step, walk) if smooth else lax.fori_loop(jnp.int32(0), tally.count, step, walk)
+        walk = bounded_loop(count, step, walk) if smooth else lax.fori_loop(jnp.int32(0), count, step, walk)
         return walk, (*walk.fine, walk.noise)
 
-    return lax.scan(jax.checkpoint(segment) if smooth else segment, walk, jnp.arange(_SEGMENTS, dtype=jnp.int32))
+    segments = jnp.arange(len(tally.surrogate.centre), dtype=jnp.int32)
+    return lax.scan(jax.checkpoint(cross) if smooth else cross, kernel.begin(tile), segments)
 
 
 def _rows(kernel: _Kernel, rules: _Rules, tally: _Tally, tile: Array, walk: walking.Walk) -> Array:
@@ -167,6 +186,8 @@ def _tally(kernel: _Kernel, rules: _Rules) -> _Tally:
         scale, change = jnp.abs(fine).mean(), jnp.abs((fine - coarse).mean())
         luck = jnp.minimum(2 * (fine - coarse).std() / rules.tile**0.5, tolerance * scale)
         settled = jnp.isfinite(scale) & (change <= tolerance * scale + luck)
+        # Without noise to smooth them the errors are erratic, and two long steps can agree by chance.
+        settled &= (fine.std() > 0.2 * scale) | (tally.count >= 20)
         hopeless = (walk.refused > 0).any()
         last = settled | hopeless | (2 * tally.count > LONGEST)
         return tally._replace(
@@ -187,15 +208,17 @@ def _tally(kernel: _Kernel, rules: _Rules) -> _Tally:
         if rules.episodes is not None:
             more = done < -(-rules.episodes // rules.tile)
         else:
-            work = done.astype(float) * tally.count.astype(float) * (2.0 * _SEGMENTS * rules.tile * rules.n)
-            more = (work < rules.work) & ((done < 2) | (stderr > PRECISION * jnp.abs(mean)))
+            work = done.astype(float) * tally.count.astype(float) * (2.0 * rules.segments * rules.tile * rules.n**0.5)
+            # A few tiles may have missed the rare costly paths, so they must show a smaller error than many.
+            aim = PRECISION * jnp.minimum(done.astype(float) / 16, 1.0)
+            more = (work < rules.work) & ((done == 0) | (stderr > aim * jnp.abs(mean)))
         return (tally.tile == 0) | (more & jnp.isfinite(mean))
 
     def proceed(tally: _Tally) -> _Tally:
         return lax.cond(tally.tile == 0, calibrate, add, tally, *_walk(kernel, tally, tally.tile, smooth=False))
 
     zero, sums = jnp.zeros(()), jnp.zeros((walking.MARTINGALES + 2,) * 2)
-    surrogate = Surrogate.zero(_SEGMENTS, rules.n)
+    surrogate = Surrogate.zero(rules.segments, rules.n)
     first = _Tally(jnp.int32(0), jnp.int32(rules.first_count), surrogate, zero, zero + 1, zero, sums)
     return lax.while_loop(unfinished, proceed, first)
 

@@ -9,12 +9,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlc.numerics.dense import apply, inner, matmul
+from jaxlc.numerics.xla import stored
 
 _DENSE = 12  # past this many states, the curvature is taken to be diagonal
 
 
 class Surrogate(NamedTuple):
-    """slope'd + d'curvature d / 2 with d = x - centre, at the end of each of some equal segments of the horizon."""
+    """slope'd + d'curvature d / 2 with d = x - centre, at the end of each of the horizon's segments."""
 
     centre: Array  # [segments, n]
     scale: Array  # [segments, n], the states' standard deviations
@@ -27,12 +28,10 @@ class Surrogate(NamedTuple):
         rows = jnp.zeros((segments, n))
         return cls(rows, rows + 1, rows, jnp.zeros((segments, n, n)))
 
-    def at(self, fraction: Array) -> Surrogate:
-        """The quadratic at this fraction of the horizon."""
-        segments = len(self.centre)
-        position = jnp.clip(fraction * segments - 1, 0, segments - 1)
-        weights = jnp.maximum(1 - jnp.abs(position - np.arange(segments, dtype=float)), 0.0)
-        return Surrogate(*(jnp.tensordot(weights, rows, 1, precision="highest") for rows in self))
+    def at(self, segment: Array, part: Array) -> Surrogate:
+        """The one quadratic for a time this `part` of the way through a segment."""
+        before = jnp.maximum(segment - 1, 0)
+        return stored(Surrogate(*(rows[before] + part * (rows[segment] - rows[before]) for rows in self)))
 
     @classmethod
     def fit(cls, x: Array, cost: Array, noise: Array, total: Array) -> Surrogate:

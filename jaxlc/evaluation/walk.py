@@ -6,7 +6,7 @@ the linear part exact). That is of second order in the mean, or of first if the 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -20,6 +20,7 @@ from jaxlc.model.policies import Dithered, Plan, Policy
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.dense import apply, inner, matmul
 from jaxlc.numerics.random import Stream
+from jaxlc.numerics.xla import stored
 from jaxlc.simulation.noise import free_noise, normals, starts
 from jaxlc.simulation.scheme import Scheme, discretise
 
@@ -40,7 +41,7 @@ class Walk(NamedTuple):
     coarse: Path
     noise: Array  # [n, m], summed
     martingales: Array  # [MARTINGALES, m], each with mean 0
-    refused: Array  # [m], positive where a finite state met an action that is not allowed
+    refused: Array  # [m], positive where the cost became infinite though nothing overflowed
 
 
 class _Step(NamedTuple):
@@ -91,15 +92,15 @@ def double_step(
     steps = jax.vmap(lambda t, half: _draw(problem, stream.branch(half), episodes, constant, t, dt))(
         middles, jnp.arange(2)
     )
-    steps = lax.optimization_barrier(steps)
+    steps = stored(steps)
 
     def single(walk: Walk, inputs: tuple[Array, _Step]) -> tuple[Walk, None]:
         t, step = inputs
         path, a, noise, guess = _heun(problem, policy, t, dt, walk.fine, [step])
-        rate = problem.cost.rate(t, walk.fine.x, a)
-        refused = jnp.isfinite(walk.fine.x).all(0) & ~jnp.isfinite(rate) & (jnp.abs(walk.fine.x).max(0) < 1e12)
+        refused = ~jnp.isfinite(path.cost) & (inner(walk.fine.x, walk.fine.x) < 1e20) & jnp.isfinite(walk.fine.cost)
+        refused &= ~(inner(a, a) > 1e20)
         covariance = _covariance(problem, t, dt, step, walk.fine.x, a)
-        luck = _martingales(policy, surrogate, t + dt / 2, problem.horizon, guess - noise, noise, covariance)
+        luck = _martingales(policy, surrogate, t + dt / 2, stored(guess - noise), noise, covariance)
         refused = jnp.where(refused, 1.0, walk.refused)
         return Walk(path, walk.coarse, walk.noise + noise, walk.martingales + luck, refused), None
 
@@ -130,8 +131,7 @@ def _heun(
     problem: Problem, policy: Policy, t: Array, dt: Array, path: Path, steps: Sequence[_Step]
 ) -> tuple[Path, Array, Array, Array]:
     """Take `steps` of length dt as one, whose middle is t. Also returns the first action, last noise and prediction."""
-    act: Callable[[Array], Array] = lambda x: lax.optimization_barrier(policy.act(t, x))  # noqa: E731
-    a, noises = act(path.x), [step.noise for step in steps]
+    a, noises = stored(policy.act(t, path.x)), [step.noise for step in steps]
     if isinstance(sigma := problem.dynamics.sigma, ControlledDiffusion):
         factors = _chosen_factors(sigma, t, dt, path.x, a)
         noises = [step.noise + (factors * step.draws[:, None]).sum((0, 2)) for step in steps]  # type: ignore[index]
@@ -141,10 +141,10 @@ def _heun(
         for (scheme, *_), noise in zip(steps, noises):
             drift = apply(scheme.A[0], x) + apply(scheme.B[0], a)
             x += dt * (drift if scheme.b is None else drift + scheme.b[0][:, None]) + noise
-        return x
+        return stored(x)
 
     guess = land(a)
-    later = act(guess)
+    later = stored(policy.act(t, guess))
     cost = len(steps) * dt * (problem.cost.rate(t, path.x, a) + problem.cost.rate(t, guess, later)) / 2
     return Path(land((a + later) / 2), path.cost + cost), a, noises[-1], guess
 
@@ -162,14 +162,12 @@ def _covariance(problem: Problem, t: Array, dt: Array, step: _Step, x: Array, a:
     return step.covariance[..., None] + (factors[:, :, None] * factors[:, None]).sum((0, 3))
 
 
-def _martingales(
-    policy: Policy, surrogate: Surrogate, t: Array, horizon: Array, mean: Array, noise: Array, covariance: Array
-) -> Array:
+def _martingales(policy: Policy, surrogate: Surrogate, t: Array, mean: Array, noise: Array, covariance: Array) -> Array:
     """Increments [MARTINGALES, m], of which some combination is close to what `noise` adds to the cost to go."""
-    centre, scale, slope, curvature = surrogate.at(t / horizon)
+    centre, scale, slope, curvature = surrogate
     offset = mean - centre[:, None]
-    first = inner(slope[:, None] + apply(curvature, offset), noise)
-    second = inner(noise, apply(curvature, noise)) - (curvature[..., None] * covariance).sum((0, 1))
+    first = stored(inner(slope[:, None] + apply(curvature, offset), noise))
+    second = stored(inner(noise, apply(curvature, noise)) - (curvature[..., None] * covariance).sum((0, 1)))
     standard = offset / scale[:, None]
     far = 1 - 1 / (1 + inner(standard, standard) / (4 * len(mean)))
     plan = policy.plan if isinstance(policy, Dithered) else policy

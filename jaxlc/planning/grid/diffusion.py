@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxlc.numerics.dense import matmul
+from jaxlc.numerics.xla import stored
 from jaxlc.planning.grid.mesh import Mesh
 
 
@@ -22,23 +24,32 @@ def _modes(mesh: Mesh) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return values, vectors / root[:, None], vectors.T * root
 
 
-def _averaging(mesh: Mesh, variance: Array) -> Array:
-    """Eigenvectors [size, size], each scaled by its mean decay while `variance` builds up."""
-    values, vectors, _ = _modes(mesh)
+def _averaged(mesh: Mesh, axis: int, table: Array, variance: Array) -> Array:
+    """The table's mean along an axis, over the time in which a diffusion builds up `variance`."""
+    values, vectors, inverse = _modes(mesh)
     exponent = jnp.minimum(variance * values, -1e-10)
-    return vectors * (jnp.expm1(exponent) / exponent)[None, :]
+    matrix = matmul(vectors * stored(jnp.expm1(exponent) / exponent)[None, :], inverse)
+    # Rounding error must not carry anything over from far nodes, where a table can be vastly larger.
+    return mesh.along(axis, table, jnp.where(matrix > 1e-5, matrix, 0.0))
+
+
+def _curvature(mesh: Mesh, axis: int, table: Array) -> Array:
+    """The second derivative: of fourth order where the table is smooth, and with no false sign beside a steep rise."""
+    narrow, more = mesh.curvature(axis, table)
+    return narrow + jnp.clip(more, -jnp.abs(narrow) / 3, jnp.abs(narrow) / 3)
+
+
+def _mixed(mesh: Mesh, i: int, j: int, table: Array) -> Array:
+    return mesh.difference(j, mesh.difference(i, table, mesh.derivative(1)), mesh.derivative(1))
 
 
 def diffuse(mesh: Mesh, table: Array, covariance: Array, correlated: bool) -> Array:
     """E f(z + N(0, covariance)): exact in time along the axes, and one stable explicit step across if `correlated`."""
     if correlated:
-        slopes = mesh.gradient(table)
-        for i, j in itertools.combinations(range(mesh.n), 2):
-            table += covariance[i, j] * mesh.along(j, slopes[i], mesh.derivative(1))
-    curvature = _modes(mesh)[2] @ mesh.derivative(2) / 2
+        table += sum(covariance[i, j] * _mixed(mesh, i, j, table) for i, j in itertools.combinations(range(mesh.n), 2))
     for axis in range(mesh.n):
         variance = covariance[axis, axis]
-        table += mesh.along(axis, table, variance * _averaging(mesh, variance), curvature)
+        table += variance / 2 * _averaged(mesh, axis, _curvature(mesh, axis, table), variance)
     return table
 
 
@@ -46,12 +57,7 @@ def local_change(mesh: Mesh, table: Array, covariance: Array) -> Array:
     """tr(covariance hess f) / 2, for a covariance [n, n, size^n] that differs from node to node."""
     change = jnp.zeros_like(table)
     for i, j in itertools.combinations_with_replacement(range(mesh.n), 2):
-        if i == j:
-            change += covariance[i, i][None] / 2 * mesh.along(i, table, mesh.derivative(2))
-        else:
-            change += covariance[i, j][None] * mesh.along(
-                j, mesh.along(i, table, mesh.derivative(1)), mesh.derivative(1)
-            )
+        change += covariance[i, j][None] * (_curvature(mesh, i, table) / 2 if i == j else _mixed(mesh, i, j, table))
     return change
 
 
@@ -59,6 +65,5 @@ def stabilised(mesh: Mesh, change: Array, covariance: Array) -> Array:
     """A `local_change`, smoothed by as much as its step exceeds the explicit limit of stability."""
     room = mesh.at_nodes(mesh.widths) ** 2 / 2
     for axis in range(mesh.n):
-        excess = jnp.maximum(mesh.n * covariance[axis, axis] - room[axis], 0.0).max()
-        change = mesh.along(axis, change, _averaging(mesh, excess), _modes(mesh)[2])
+        change = _averaged(mesh, axis, change, jnp.maximum(mesh.n * covariance[axis, axis] - room[axis], 0.0).max())
     return change

@@ -5,7 +5,8 @@ Every length here comes from the problem, so the frame follows any change of uni
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,8 @@ _SLICES = 16
 _PATHS = 65  # the first has no noise, and the others come in opposite pairs
 _DRAWS = 61  # steps before the noise repeats
 _GAIN_ERROR = 0.15  # of each path's actuators, which gives a plan room on both sides even without noise
-_TRAVEL = 0.1  # the least spread, as a fraction of how far the centre strays
+_ROUTE = 56.0  # the longest route for the centre, in units of the spread
+_TRAVEL = 0.07  # the least spread, as a fraction of how far the centre strays
 
 
 class Domain(NamedTuple):
@@ -33,6 +35,7 @@ class Domain(NamedTuple):
     clock: Array  # [slices + 1], from 0 to 1; see `_times`
     centres: Array  # [slices + 1, n]
     spread: Array  # [n, n], a covariance about the centre
+    follows: Array  # whether the centre is the path without noise
 
     def frame(self, problem: Problem, slices: int, diffusion: Array) -> Frame:
         """A frame with this many slices, whose axes make sigma sigma' + `diffusion` diagonal on average."""
@@ -68,6 +71,11 @@ def find_domain(problem: Problem, mesh: Mesh, passes: int, pace: Pace) -> Domain
     return lax.scan(improve, _first_guess(problem), length=passes)[0]
 
 
+def quiet_path(mesh: Mesh, frame: Frame, slices: Slices, x0: Array) -> Array:
+    """The path [slices + 1, n] without noise, in the grid's coordinates, that a sweep's velocities give."""
+    return _follow(mesh, frame, slices, x0[:, None], lambda *_: 0.0)[..., 0]
+
+
 def _first_guess(problem: Problem) -> Domain:
     """The start, carried along with the target. Too narrow is safer than too wide, since tables extend linearly."""
     dynamics, clock = problem.dynamics, jnp.linspace(0, 1, _SLICES + 1)
@@ -83,7 +91,7 @@ def _first_guess(problem: Problem) -> Domain:
     variances = jnp.diagonal(start + memory * rate) + ((x0 - target[0]) / 3) ** 2
     for _ in range(problem.n - 1):  # A passes a spread on to the states that have none of their own
         variances += matmul((memory * A) ** 2, variances) / 4
-    return Domain(clock, centres, jnp.diag(jnp.where(variances > 0, variances, 1.0)))
+    return Domain(clock, centres, jnp.diag(jnp.where(variances > 0, variances, 1.0)), jnp.array(False))
 
 
 def _observed(problem: Problem, mesh: Mesh, frame: Frame, slices: Slices, old: Domain) -> Domain:
@@ -101,6 +109,10 @@ def _observed(problem: Problem, mesh: Mesh, frame: Frame, slices: Slices, old: D
     # A state that nothing moves keeps its old scale.
     still = jnp.diagonal(spread) < 1e-8 * jnp.diagonal(old.spread)
     spread += jnp.diag(jnp.where(still, jnp.diagonal(old.spread), 0.0))
+    # A centre that swings to and fro would smear the tables between their times, so the grid covers the swing instead.
+    route = jnp.linalg.norm(jnp.diff(centres, axis=0) / jnp.sqrt(jnp.diagonal(spread))[None], axis=1).sum()
+    swing = (1 - (_ROUTE / jnp.maximum(route, _ROUTE)) ** 2) * strayed
+    centres, spread = centres - swing, spread + matmul(swing[1:].T * shares[None], swing[1:])
 
     def size(tables: Array) -> Array:
         return jnp.sqrt(matmul((tables**2).sum(1), mesh.weights))
@@ -111,7 +123,7 @@ def _observed(problem: Problem, mesh: Mesh, frame: Frame, slices: Slices, old: D
     effort = jnp.diff(old.clock) + change / jnp.maximum(change.sum(), 2.0)
     effort = jnp.concatenate([jnp.zeros(1), jnp.cumsum(effort)]) / effort.sum()
     clock = _resample(jnp.linspace(0, 1, _SLICES + 1), effort, old.clock[:, None])[:, 0].at[-1].set(1.0)
-    return Domain(clock, _resample(_times(problem, clock), frame.times, centres), spread)
+    return Domain(clock, _resample(_times(problem, clock), frame.times, centres), spread, route <= _ROUTE)
 
 
 def _paths(problem: Problem, mesh: Mesh, frame: Frame, slices: Slices) -> Array:
@@ -120,19 +132,24 @@ def _paths(problem: Problem, mesh: Mesh, frame: Frame, slices: Slices) -> Array:
     draws = jnp.asarray(np.concatenate([0 * half[..., :1], half, -half], axis=-1))
     x0, start = problem.start_moments()
     factors = jax.vmap(psd_factor)(jnp.concatenate([frame.standard(start)[None], slices.covariance]))
-    z = apply(frame.inverse, (x0 - frame.centres[0])[:, None]) + apply(factors[0], draws[-1])
+
+    def kick(piece: Array, step: Array, dt: Array) -> Array:
+        error = _GAIN_ERROR * slices.push[piece][:, None] * draws[-2, :1]
+        return dt * error + jnp.sqrt(dt) * apply(factors[piece + 1], draws[step % _DRAWS])
+
+    return _follow(mesh, frame, slices, x0[:, None] + apply(frame.basis, apply(factors[0], draws[-1])), kick)
+
+
+def _follow(mesh: Mesh, frame: Frame, slices: Slices, x: Array, kick: Callable[..., Any]) -> Array:
+    """Paths [slices + 1, n, m] from the columns x, with the sweep's own steps and `kick(slice, step, dt)` in each."""
 
     def cross(carry: tuple[Array, Array], piece: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
-        velocity, push, factor, steps, length = piece
-        dt, error = length / steps.astype(float), _GAIN_ERROR * push[:, None] * draws[-2, :1]
+        (z, done), (number, velocity, steps, dt) = carry, piece
+        z = lax.fori_loop(done, done + steps, lambda i, z: z + dt * mesh.read(velocity, z) + kick(number, i, dt), z)
+        return (z, done + steps), z
 
-        def step(index: Array, z: Array) -> Array:
-            return z + dt * (mesh.read(velocity, z) + error) + jnp.sqrt(dt) * apply(factor, draws[index % _DRAWS])
-
-        z = lax.fori_loop(carry[1], carry[1] + steps, step, carry[0])
-        return (z, carry[1] + steps), z
-
-    pieces = (slices.velocity, slices.push, factors[1:], slices.steps, jnp.diff(frame.times))
+    z, dt = apply(frame.inverse, x - frame.centres[0][:, None]), jnp.diff(frame.times) / slices.steps.astype(float)
+    pieces = (jnp.arange(len(dt)), slices.velocity, slices.steps, dt)
     return jnp.concatenate([z[None], lax.scan(cross, (z, jnp.int32(0)), pieces)[1]])
 
 

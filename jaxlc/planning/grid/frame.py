@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxlc.numerics.dense import apply, matmul
+from jaxlc.numerics.xla import stored
 
 
 class Frame(NamedTuple):
@@ -24,14 +25,19 @@ class Frame(NamedTuple):
 
     def standard(self, covariance: Array) -> Array:
         """A covariance [n, n] in the coordinates z."""
-        return matmul(matmul(self.inverse, covariance), self.inverse.T)
+        return apply(apply(self.inverse, covariance), self.inverse.T)
 
-    def when(self, t: Array) -> tuple[Array, Array, Array]:
-        """The slice that holds t, how far through it t is, and the centre [n] then."""
-        index = jnp.clip(jnp.sum(self.times <= t, dtype=jnp.int32) - 1, 0, len(self.times) - 2)
-        start, length = self.times[index], self.times[index + 1] - self.times[index]
-        part = jnp.clip((t - start) / jnp.where(length > 0, length, 1.0), 0.0, 1.0)
-        return index, part, self.centres[index] + part * (self.centres[index + 1] - self.centres[index])
+    def when(self, t: Array) -> tuple[Array, Array]:
+        """The first of three neighbouring times, and their weights [3] for the parabola through them, at t.
+
+        The third is earlier than t's slice if it can be: Y may shoot up just after. Outside the times t is held.
+        """
+        t = jnp.clip(t, self.times[0], self.times[-1])
+        first = jnp.clip(jnp.sum(self.times <= t, dtype=jnp.int32) - 2, 0, len(self.times) - 3)
+        near = lax.dynamic_slice_in_dim(self.times, first, 3, allow_negative_indices=False)
+        ahead, behind = jnp.roll(near, 1), jnp.roll(near, 2)
+        weights = (t - ahead) / (near - ahead) * ((t - behind) / (near - behind))
+        return first, stored(jnp.where(jnp.all(near != ahead), weights, jnp.eye(3)[1]))  # times may round to one
 
 
 def axes(spread: Array, diffusion: Array) -> tuple[Array, Array]:

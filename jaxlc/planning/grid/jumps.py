@@ -29,7 +29,7 @@ class Atoms(NamedTuple):
 
     @classmethod
     def of(cls, jumps: Jumps, count: int, highest_rate: Array) -> Atoms:
-        """Past `highest_rate`, fewer and larger jumps keep the third cumulant, and the rest of the variance diffuses."""
+        """Past `highest_rate`, fewer, larger jumps keep the third cumulant, and the other variance diffuses."""
         sizes, rates = jumps.atoms(count)
         total = rates.sum()
         growth = jnp.cbrt(jnp.maximum(total / highest_rate, 1.0))

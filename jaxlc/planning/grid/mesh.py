@@ -7,7 +7,6 @@ and finding a point's cell takes one division.
 from __future__ import annotations
 
 import functools
-import string
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxlc.numerics.dense import einsum
+from jaxlc.numerics.xla import stored
 
 CORE = 4.0  # the distance at which cells are four times as wide as at the centre
 EDGE = 0.75  # the last u, which puts the edge at z = 12
@@ -53,66 +53,108 @@ class Mesh:
         density = self.at_nodes(self.widths * np.exp(-((self.axis / 1.5) ** 2) / 2)).prod(0)
         return np.where(density > 1e-20, density, 0.0) / density.sum()
 
-    def derivative(self, order: int) -> np.ndarray:
-        """The matrix [size, size] of a first or second derivative along an axis, exact for parabolas."""
-        return _derivative(self, order)
+    def derivative(self, order: int, reach: int = 1) -> np.ndarray:
+        """The matrix [size, size] of a first or second derivative along an axis, from `reach` nodes on each side."""
+        return _derivative(self, order, reach)
 
-    def along(self, axis: int, table: Array, *factors: Array | np.ndarray) -> Array:
-        """The table with the product of these matrices [size, size] applied along one axis."""
-        chain = ",".join(string.ascii_uppercase[i : i + 2] for i in range(len(factors)))
-        last = string.ascii_uppercase[len(factors)]
+    @property
+    def slopes(self) -> tuple[np.ndarray, np.ndarray]:
+        """Matrices [size, size] of the slope behind and ahead of each node of an axis. At its ends they agree."""
+        cells = np.diff(np.eye(self.size), axis=0) / np.diff(self.axis)[:, None]
+        return np.vstack([cells[:1], cells]), np.vstack([cells, cells[-1:]])
+
+    def along(self, axis: int, table: Array, matrix: Array) -> Array:
+        """The table with a matrix [size, size] applied along one axis."""
         shaped = table.reshape(-1, self.size, self.size ** (self.n - 1 - axis))
-        return einsum(f"{chain},p{last}q->pAq", *factors, shaped).reshape(table.shape)
+        return einsum("ij,pjq->piq", matrix, shaped).reshape(table.shape)
+
+    def difference(self, axis: int, table: Array, banded: np.ndarray) -> Array:
+        """`along` for a known matrix with at most two diagonals on each side."""
+        shape = (-1, self.size, self.size ** (self.n - 1 - axis))
+        padded = stored(jnp.pad(table.reshape(shape), ((0, 0), (2, 2), (0, 0))))
+        bands = [np.diagonal(np.pad(banded, ((0, 0), (2, 2))), shift)[: self.size] for shift in range(5)]
+        terms = [
+            band[None, :, None] * padded[:, shift : shift + self.size] for shift, band in enumerate(bands) if band.any()
+        ]
+        return sum(terms[1:], terms[0]).reshape(table.shape)
+
+    def curvature(self, axis: int, table: Array) -> tuple[Array, Array]:
+        """The second derivative along an axis from three nodes, and what five would add to it."""
+        narrow, wide = self.derivative(2), self.derivative(2, reach=2)
+        return self.difference(axis, table, narrow), self.difference(axis, table, wide - narrow)
 
     def gradient(self, table: Array) -> Array:
         """The derivatives [n, fields, size^n] of a table."""
-        return jnp.stack([self.along(axis, table, self.derivative(1)) for axis in range(self.n)])
+        return jnp.stack([self.difference(axis, table, self.derivative(1, reach=2)) for axis in range(self.n)])
 
     def locate(self, z: Array) -> tuple[Array, Array, Array]:
-        """For each coordinate: its cell, its fraction of the way across (outside [0, 1] off the grid), the width."""
-        half = self.size // 2
-        step, stretch = EDGE / half, CORE + jnp.abs(z)
-        cell = jnp.clip(jnp.floor(z / (stretch * step)), -half, half - 1)
-        left, right = 1 - step * jnp.abs(cell), 1 - step * jnp.abs(cell + 1)
-        fraction = (z * left / (CORE * step) - cell) * right
-        return jnp.clip(cell.astype(jnp.int32) + half, 0, self.size - 2), fraction, CORE * step / (left * right)
+        """For each coordinate: its cell, its fraction of the way across (outside [0, 1] off the grid), the width.
 
-    def read(self, table: Array, z: Array, start: Array | int = 0) -> Array:
-        """A table's values [fields, m] at the columns z [n, m]: multilinear on the grid, and linear along rays off it.
-
-        The nodes' values begin at the column `start`.
+        Cells are counted from the centre, as floats.
         """
+        half = self.size // 2
+        step = EDGE / half
+        cell = jnp.clip(jnp.floor(z / ((CORE + jnp.abs(z)) * step)), -half, half - 1)
+        left, right = 1 - step * jnp.abs(cell), 1 - step * jnp.abs(cell + 1)
+        return cell, (z * left * (1 / (CORE * step)) - cell) * right, CORE * step / (left * right)
+
+    def corners(self, z: Array) -> tuple[Array, Array]:
+        """The first node [m] of the cell of each column of z [n, m], and the fractions [n, m] across it."""
         cell, fraction, _ = self.locate(z)
-        inside = jnp.clip(fraction, 0.0, 1.0)
-        strides = [self.size ** (self.n - 1 - axis) for axis in range(self.n)]
-        corner = start + sum(cell[axis] * stride for axis, stride in enumerate(strides))
+        index = sum(cell[axis].astype(jnp.int32) * self.size ** (self.n - 1 - axis) for axis in range(self.n))
+        return jnp.asarray(index + self.size**self.n // 2), stored(fraction)
 
-        def blend(axis: int, offset: int) -> tuple[Array, Array]:
-            """The value over the axes from `axis` on, at z and at the nearest point of the grid."""
-            if axis == self.n:
-                value = table.at[:, corner + offset].get(mode="promise_in_bounds", wrap_negative_indices=False)
-                return value, value
-            (low, low_near), (high, high_near) = blend(axis + 1, offset), blend(axis + 1, offset + strides[axis])
-            full, part, slope = fraction[axis][None], inside[axis][None], high_near - low_near
-            value = low + full * slope if axis == self.n - 1 else low + part * (high - low) + (full - part) * slope
-            return value, low_near + part * slope
+    @property
+    def offsets(self) -> list[int]:
+        """From a cell's first node to each of its 2^n corners."""
+        return [int(np.ravel_multi_index(corner, (self.size,) * self.n)) for corner in np.ndindex((2,) * self.n)]
 
-        return blend(0, 0)[0]
+    def read(self, table: Array, z: Array) -> Array:
+        """A table's values [fields, m] at the columns z [n, m]: multilinear on the grid, linear along rays off it."""
+        first, fraction = self.corners(z)
+        nodes, offsets = table.shape[1], self.offsets
+        if nodes > 4 * z.shape[1]:
+            return jnp.stack([blend([take(row, first + offset) for offset in offsets], fraction) for row in table])
+        # With each cell's corners side by side, a point needs one look-up and not 2^n.
+        cells = nodes - offsets[-1]
+        patches = [stored(jnp.stack([row[offset : offset + cells] for offset in offsets], axis=1)) for row in table]
+        return jnp.stack([blend(list(take(patch, first).T), fraction) for patch in patches])
 
     def shift(self, distance: Array) -> Array:
         """Matrices [..., size, size] that read an axis at each node plus `distance` [...], exact for parabolas."""
         cell, fraction, width = self.locate(distance[..., None] + self.axis.reshape((1,) * distance.ndim + (-1,)))
-        low, high = (jnp.asarray(np.eye(self.size))[cell + side] for side in (0, 1))
+        low, high = (jnp.eye(self.size)[cell.astype(jnp.int32) + self.size // 2 + side] for side in (0, 1))
         fraction, width = fraction[..., None], width[..., None]
         part = jnp.clip((1 + fraction) / 3, 0.0, 1.0)
         curvature = einsum("...j,jk->...k", low + part * (high - low), self.derivative(2))
         return low + fraction * (high - low) - fraction * (1 - fraction) * width**2 / 2 * curvature
 
 
+def take(rows: Array, index: Array) -> Array:
+    """rows[index], for indices that are known to be in range."""
+    return rows.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def blend(corners: list[Array], fraction: Array) -> Array:
+    """The value [m] at the fractions [n, m] across cells with these 2^n corner values.
+
+    Outside the cell it goes on from the nearest point with the gradient there.
+    """
+    values = nearest = corners
+    for axis in reversed(range(len(fraction))):
+        part = jnp.clip(fraction[axis], 0.0, 1.0)
+        beyond, slopes = fraction[axis] - part, [high - low for low, high in zip(nearest[::2], nearest[1::2])]
+        pairs = zip(values[::2], values[1::2], slopes)
+        values = [low + part * (high - low) + beyond * slope for low, high, slope in pairs]
+        nearest = [low + part * slope for low, slope in zip(nearest[::2], slopes)]
+    return values[0]
+
+
 @functools.cache
-def _derivative(mesh: Mesh, order: int) -> np.ndarray:
+def _derivative(mesh: Mesh, order: int, reach: int) -> np.ndarray:
     axis, matrix = mesh.axis, np.zeros((mesh.size, mesh.size))
     for row in range(mesh.size):
-        near = np.arange(3) + np.clip(row - 1, 0, mesh.size - 3)
+        side = np.clip(min(row, mesh.size - 1 - row), 1, reach)
+        near = np.clip(row, 1, mesh.size - 2) + np.arange(-side, side + 1)
         matrix[row, near] = order * np.linalg.inv(np.vander(axis[near] - axis[row], increasing=True))[order]
     return matrix

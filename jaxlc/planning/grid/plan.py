@@ -6,19 +6,21 @@ from collections.abc import Callable
 
 import equinox as eqx
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
 from jaxlc.model.dynamics import ControlledDiffusion
 from jaxlc.model.functions import at
 from jaxlc.model.policies import Plan
 from jaxlc.numerics.dense import apply
+from jaxlc.numerics.xla import stored
 from jaxlc.planning.grid.frame import Frame
-from jaxlc.planning.grid.mesh import CORE, EDGE, Mesh
+from jaxlc.planning.grid.mesh import CORE, EDGE, Mesh, blend, take
 from jaxlc.planning.grid.sweep import action_covariances
 
 
 class GridPlan(Plan):
-    """A plan whose Y is read from a grid: linear in time, multilinear in space, and linear along rays off the grid."""
+    """A plan whose Y is read from a grid: quadratic in time, multilinear in space, linear along rays off it."""
 
     frame: Frame
     Y: Array  # [slices + 1, n, nodes], in the frame's coordinates
@@ -43,17 +45,21 @@ class GridPlan(Plan):
         self, tables: Array, t: Array, x: Array, matrix: Array, limit: Callable[[Array], Array] = jnp.asarray
     ) -> Array:
         """matrix times the tables' values at (t, x)."""
-        index, part, centre = self.frame.when(t)
-        z = limit(apply(self.frame.inverse, x - centre[:, None]))
+        first, weights = self.frame.when(t)
+
+        def now(rows: Array) -> Array:
+            """The rows' parabola at t, written in differences so that what does not change keeps every digit."""
+            early, middle, late = (take(rows, first + index) for index in range(3))
+            return middle + weights[0] * (early - middle) + weights[2] * (late - middle)
+
+        z = limit(apply(self.frame.inverse, x - stored(now(self.frame.centres))[:, None]))
         _, fields, nodes = tables.shape
-        if x.shape[1] * 2**self.mesh.n * 8 < nodes or x.shape[1] == 1:  # few states: touch only their corners
-            flat = tables.reshape(1, -1)
-            before, after = (
-                jnp.concatenate([self.mesh.read(flat, z, (row * fields + field) * nodes) for field in range(fields)])
-                for row in (index, index + 1)
-            )
-            return apply(matrix, before + part * (after - before))
-        table = tables[index] + part * (tables[index + 1] - tables[index])
+        if x.shape[1] == 1 or x.shape[1] * 2**self.mesh.n * 16 < nodes:  # few states: touch only their corners
+            corner, fraction = self.mesh.corners(z)
+            offsets = np.add.outer(self.mesh.offsets, nodes * np.arange(fields)).astype(np.int32)
+            index = (first + np.arange(3, dtype=np.int32)[:, None, None, None]) * (fields * nodes)
+            near = take(tables.ravel(), index + offsets[None, :, :, None] + corner[None, None, None])
+            return apply(matrix, blend(list((weights[:, None, None, None] * near).sum(0)), fraction[:, None]))
         if matrix.ndim and len(matrix) <= fields:
-            return self.mesh.read(lax.optimization_barrier(apply(matrix, table)), z)
-        return apply(matrix, self.mesh.read(lax.optimization_barrier(table), z))
+            return self.mesh.read(stored(apply(stored(matrix), now(tables))), z)
+        return apply(matrix, stored(self.mesh.read(stored(now(tables)), z)))

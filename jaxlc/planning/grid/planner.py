@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxlc.model import validation as check
 from jaxlc.model.functions import replace, varies
@@ -15,24 +15,49 @@ from jaxlc.model.marks import Normal
 from jaxlc.model.policies import Plan
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.dense import apply, matmul
-from jaxlc.planning.grid.domain import find_domain
+from jaxlc.planning.grid.domain import find_domain, quiet_path
 from jaxlc.planning.grid.jumps import Atoms, JumpOperator
 from jaxlc.planning.grid.mesh import Mesh
 from jaxlc.planning.grid.plan import GridPlan
 from jaxlc.planning.grid.sweep import Noise, Pace, sweep
-from jaxlc.planning.grid.transport import read_value
+from jaxlc.planning.grid.transport import Fields, read_value
 from jaxlc.planning.planner import Planner
 
 MAX_STATES = 3
 MAX_ENTRIES = 10**8  # in a plan's table
 
-# By level; a tuple gives the figure for one, two and three states.
-_NODES = {"coarse": (49, 25, 17), "standard": (97, 49, 33), "fine": (193, 73, 41)}
-_SLICES = {"coarse": (20, 20, 16), "standard": (64, 48, 32), "fine": (128, 96, 48)}
-_JUMP_POINTS = {"coarse": (8, 4, 4), "standard": (12, 6, 4), "fine": (16, 8, 6)}
-_ATOMS = {"coarse": 128, "standard": 1024, "fine": 2048}
-_COURANT = {"coarse": 0.6, "standard": 0.25, "fine": 0.15}
-_PILOT_NODES = (25, 13, 9)
+
+class _Level(NamedTuple):
+    """A set of resolutions. A tuple gives the figure for one, two and three states."""
+
+    nodes: tuple[int, int, int]
+    slices: tuple[int, int, int]
+    courant: float
+    jump_points: tuple[int, int, int]
+    atoms: int
+    pilot_nodes: tuple[int, int, int]
+    pilot_passes: int
+    sweeps: int  # at most
+
+
+_LEVELS = {
+    "coarse": _Level((33, 21, 15), (24, 24, 16), 0.6, (8, 4, 4), 128, (17, 11, 9), 2, 2),
+    "standard": _Level((97, 49, 29), (80, 80, 40), 0.25, (12, 6, 4), 1024, (25, 21, 13), 3, 3),
+    "fine": _Level((193, 73, 39), (160, 128, 64), 0.15, (16, 8, 6), 2048, (25, 21, 13), 3, 3),
+}
+
+
+_ASTRAY = 0.4  # how far the plan's path may be from the centre, in units of the spread
+
+
+class _Attempt(NamedTuple):
+    """The outcome of one full sweep."""
+
+    number: Array
+    centres: Array  # [slices + 1, n]
+    path: Array  # [slices + 1, n], without noise, in the grid's coordinates
+    fields: Fields
+    Y: Array  # [slices + 1, n, nodes]
 
 
 class GridPlanner(Planner):
@@ -49,7 +74,7 @@ class GridPlanner(Planner):
     slices: int | None = eqx.field(static=True)
 
     def __init__(self, level: str = "standard", nodes: Any = None, slices: Any = None) -> None:
-        self.level = check.choice("level", level, tuple(_NODES))
+        self.level = check.choice("level", level, tuple(_LEVELS))
         self.nodes = None if nodes is None else check.count("nodes", nodes, least=5, most=1025)
         self.slices = None if slices is None else check.count("slices", slices, least=2)
         if self.nodes is not None and self.nodes % 2 == 0:
@@ -75,33 +100,51 @@ class GridPlanner(Planner):
         return replace(self, level="fine", nodes=nodes, slices=None if self.slices is None else 3 * self.slices // 2)
 
     def _resolution(self, problem: Problem) -> tuple[int, int]:
-        slices = _SLICES[self.level][problem.n - 1] * (2 if varies(problem) else 1)
-        return self.nodes or _NODES[self.level][problem.n - 1], self.slices or slices
+        level = _LEVELS[self.level]
+        slices = level.slices[problem.n - 1] * (2 if varies(problem) else 1)
+        return self.nodes or level.nodes[problem.n - 1], self.slices or slices
 
     def solve(self, problem: Problem, key: Array | None = None, previous: Plan | None = None) -> GridPlan:
         """The plan for `problem`. Nothing is random, and nothing is carried over."""
         self.check(problem)
         n, jumps, coarse = problem.n, problem.dynamics.jumps, self.level == "coarse"
         nodes, slices = self._resolution(problem)
-        mesh, courant = Mesh(n, nodes), _COURANT[self.level]
+        mesh, level = Mesh(n, nodes), _LEVELS[self.level]
         # One wild estimate must not hold up a whole batch, so a coarse plan's work is tied to an episode's.
         most = max(8, 2 * problem.steps // slices) if coarse else 4096
-        domain = find_domain(problem, Mesh(n, _PILOT_NODES[n - 1]), 2 if coarse else 3, Pace(0.8, 2 * most))
+        domain = find_domain(problem, Mesh(n, level.pilot_nodes[n - 1]), level.pilot_passes, Pace(0.8, 2 * most))
         noise = Noise(None, jnp.zeros((n, n)))
         if jumps is not None:
-            atoms = Atoms.of(jumps, _ATOMS[self.level], courant * (1 if coarse else 4) * slices / problem.horizon)
+            atoms = Atoms.of(jumps, level.atoms, level.courant * (1 if coarse else 4) * slices / problem.horizon)
             noise = Noise(None, (1 - atoms.share) * jumps.covariance())
         frame = domain.frame(problem, slices, noise.covariance)
         if jumps is not None:
-            points = _JUMP_POINTS[self.level][n - 1]
+            points = level.jump_points[n - 1]
             noise = noise._replace(jumps=JumpOperator.of(atoms, jumps.covariance(), frame, mesh, points))
-        fields, record = sweep(problem, mesh, frame, noise, Pace(courant, most), valued=True)
+
+        def improve(last: _Attempt) -> _Attempt:
+            placed = frame._replace(centres=last.centres + matmul(last.path, frame.basis.T))
+            fields, record = sweep(problem, mesh, placed, noise, Pace(level.courant, most), valued=True)
+            path = quiet_path(mesh, placed, record, problem.start_moments()[0])
+            return _Attempt(last.number + 1, placed.centres, path, fields, record.Y)
+
+        def astray(last: _Attempt) -> Array:
+            distance = jnp.abs(last.path).max()
+            again = domain.follows & (distance > _ASTRAY) & jnp.isfinite(distance) & (last.number < level.sweeps)
+            return (last.number == 0) | again
+
+        # Reading a table blurs it in proportion to the speed across the grid. With little noise to hide that, the
+        # centre must follow the plan's path more closely than the pilot could say.
+        table, zero = jnp.zeros((n, nodes**n)), jnp.zeros(())
+        blank = Fields(table, table[:1], zero), jnp.zeros((slices + 1, *table.shape))
+        done = lax.while_loop(astray, improve, _Attempt(jnp.int32(0), frame.centres, 0 * frame.centres, *blank))
+        frame, fields = frame._replace(centres=done.centres), done.fields
 
         x0 = problem.x0
-        starts, probs = x0.atoms(_ATOMS[self.level]) if isinstance(x0, Normal) else (x0[:, None], jnp.ones(1))
+        starts, probs = x0.atoms(level.atoms) if isinstance(x0, Normal) else (x0[:, None], jnp.ones(1))
         z = apply(frame.inverse, starts - frame.centres[0][:, None])
         value = matmul(read_value(mesh, fields, z, mesh.read(fields.Y, z)), probs)
         curvature = None
         if problem.dynamics.controlled:
-            curvature = jax.vmap(mesh.gradient)(record.Y).reshape(slices + 1, n * n, -1)
-        return GridPlan(problem, value, frame, record.Y, curvature, mesh)
+            curvature = jax.vmap(mesh.gradient)(done.Y).reshape(slices + 1, n * n, -1)
+        return GridPlan(problem, value, frame, done.Y, curvature, mesh)

@@ -17,6 +17,7 @@ from jaxlc.model.dynamics import ControlledDiffusion
 from jaxlc.model.functions import at, varies
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.dense import apply, einsum, inner, matmul
+from jaxlc.numerics.xla import stored
 from jaxlc.planning.grid.diffusion import diffuse, local_change, stabilised
 from jaxlc.planning.grid.frame import Frame
 from jaxlc.planning.grid.jumps import JumpOperator
@@ -78,16 +79,15 @@ def sweep(problem: Problem, mesh: Mesh, frame: Frame, noise: Noise, pace: Pace, 
         """The fields' means after `duration` of noise."""
         if sigma is not None:
             local, back = jax.vjp(lambda z: duration * chosen(t, centre, action, z), z)
-            change = jax.tree.map(lambda table: local_change(mesh, table, local), fields)
-            change = change._replace(Y=change.Y + back(mesh.gradient(fields.Y) / 2)[0])
-            fields = jax.tree.map(lambda table, more: table + stabilised(mesh, more, local), fields, change)
+            local, sloped = stored(local), back(mesh.gradient(fields.Y) / 2)[0]
+            fields = fields.changed(lambda table: table + stabilised(mesh, local_change(mesh, table, local), local))
+            fields = fields._replace(Y=fields.Y + sloped)
         if (jumps := noise.jumps) is not None:
-            fields = jax.tree.map(lambda table: jumps.advance(table, duration), fields)
+            fields = fields.changed(lambda table: jumps.advance(table, duration))
         if sigma is not None and dynamics.jumps is None:
             return fields
-        return jax.tree.map(
-            lambda table: diffuse(mesh, table, duration * covariance(t), varies(dynamics.sigma)), fields
-        )
+        variance = stored(duration * covariance(t))
+        return fields.changed(lambda table: diffuse(mesh, table, variance, varies(dynamics.sigma)))
 
     def speed(t: Array, motion: Motion) -> Array:
         """One over the shortest time constant: the mean pull of the feedback, plus A's spectral radius or so."""
@@ -101,7 +101,7 @@ def sweep(problem: Problem, mesh: Mesh, frame: Frame, noise: Noise, pace: Pace, 
     def cross(state: _State, piece: tuple[Array, Array, Array, Array]) -> tuple[_State, Slices]:
         start, end, first, last = piece
         course = (last - first) / jnp.where(end > start, end - start, 1.0)
-        current = -matmul(frame.inverse, course) - (0.0 if noise.jumps is None else noise.jumps.drift)
+        current = -apply(frame.inverse, course[:, None])[:, 0] - (0.0 if noise.jumps is None else noise.jumps.drift)
 
         def step(carry: tuple[_State, Array, Array, Array]) -> tuple[_State, Array, Array, Array]:
             state, left, taken, kept = carry
@@ -109,10 +109,10 @@ def sweep(problem: Problem, mesh: Mesh, frame: Frame, noise: Noise, pace: Pace, 
             wanted = jnp.nan_to_num(jnp.ceil(left * speed(t, state.motion) / pace.courant))
             length = left / jnp.clip(wanted, 1.0, (pace.most - taken).astype(float))
             both = state.length + length
-            fields = spread(state.fields, t, centre, state.motion.action, both / 2)
+            fields = spread(state.fields, t, centre, state.motion.action, both / 2).changed(stored)
             owed = state.length / jnp.where(both > 0, both, 1.0)
             kept = jnp.where(taken == 0, state.fields.Y + owed * (fields.Y - state.fields.Y), kept)
-            t, centre, surcharge = t - length / 2, centre - length / 2 * course, jnp.zeros(())
+            t, centre, surcharge = t - length / 2, stored(centre - length / 2 * course), jnp.zeros(())
             if sigma is not None:
                 covariances = action_covariances(sigma, frame, t, frame.states(centre, z))
                 surcharge = (covariances * mesh.gradient(fields.Y)[None]).sum((1, 2)) / 2
@@ -129,7 +129,8 @@ def sweep(problem: Problem, mesh: Mesh, frame: Frame, noise: Noise, pace: Pace, 
 
     V, pull_back = jax.vjp(lambda z: problem.cost.final(problem.horizon, frame.states(frame.centres[-1], z)), z)
     idle = jnp.zeros((problem.k, z.shape[1]))
-    fields = Fields(pull_back(jnp.ones_like(V))[0], V[None] if valued else None)
+    Y = pull_back(jnp.ones_like(V))[0]
+    fields = Fields(Y, V[None] if valued else None, jnp.abs(Y).max())
     state = _State(fields, Motion(idle, idle, 0 * z, 0 * z), jnp.zeros(()))
     # An empty slice at the horizon finds the first actions, and one at time 0 pays the noise that is owed.
     times, centres = (jnp.concatenate([rows[:1], rows, rows[-1:]]) for rows in (frame.times, frame.centres))

@@ -2,25 +2,35 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxlc.model.functions import at
 from jaxlc.model.hamiltonian import best_action
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.dense import apply, inner
+from jaxlc.numerics.xla import stored
 from jaxlc.planning.grid.frame import Frame
 from jaxlc.planning.grid.mesh import Mesh
+
+_GROWTH = 1e6  # of Y, over what the costs have put into it
 
 
 class Fields(NamedTuple):
     """The value function on the grid, at one time."""
 
     Y: Array  # [n, nodes], the gradient in the grid's coordinates
-    V: Array | None  # [1, nodes]
+    V: Array | None  # [1, nodes]; a rough sweep, which only places the grid, has none
+    source: Array  # how large the costs alone could have made Y by now
+
+    def changed(self, change: Callable[[Array], Array]) -> Fields:
+        """These fields, with one map applied to each table."""
+        return Fields(change(self.Y), None if self.V is None else change(self.V), self.source)
 
 
 class Motion(NamedTuple):
@@ -38,7 +48,9 @@ class _Trial(NamedTuple):
     action: Array
     velocity: Array
     landed: Array  # Y at the end of the step
+    earned: Array  # what the running cost adds to Y
     midway: Array  # Y halfway
+    met: Array  # the price there
 
 
 def transport(
@@ -70,49 +82,71 @@ def transport(
     dynamics, cost, z = problem.dynamics, problem.cost, jnp.asarray(mesh.nodes)
     A, B = apply(frame.inverse, apply(at(dynamics.A, t), frame.basis)), apply(frame.inverse, at(dynamics.B, t))
     resting = apply(frame.inverse, dynamics.drift(t, centre[:, None], jnp.zeros((problem.k, 1)))) + current[:, None]
-    implicit = _inverse(jnp.eye(mesh.n) - length / 2 * A)
-    flow, gain, resting = (apply(implicit, matrix) for matrix in (A, B, resting))
+    drift = stored(jnp.concatenate([A, B, resting], axis=1))
+    implicit = _inverse(jnp.eye(mesh.n) - length / 2 * drift[:, : mesh.n])
+    B, drift = drift[:, mesh.n : -1], stored(apply(implicit, drift))
+    flow, gain, resting = drift[:, : mesh.n], drift[:, mesh.n : -1], drift[:, -1:]
 
     def halfway(velocity: Array) -> Array:
         return frame.states(centre, z + length / 2 * velocity)
 
-    def attempt(action: Array) -> _Trial:
-        velocity = apply(flow, z) + resting + apply(gain, action)
-        landed = mesh.read(fields.Y, z + length * velocity)
+    def attempt(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], _Trial]:
+        price, velocity = carry
+        action = stored(best_action(cost, t, halfway(velocity), price))
+        velocity = stored(apply(flow, z) + resting + apply(gain, action))
+        landed = stored(mesh.read(fields.Y, z + length * velocity))
         slope = jax.grad(lambda x: cost.smooth_rate(t, x, action).sum())(halfway(velocity))
-        return _Trial(action, velocity, landed, apply(implicit.T, landed + length / 2 * apply(frame.basis.T, slope)))
+        earned = stored(length * apply(frame.basis.T, slope))
+        midway = stored(apply(implicit.T, landed + earned / 2))
+        met = apply(B.T, midway) + surcharge
+        return (met, velocity), _Trial(action, velocity, landed, earned, midway, met)
 
-    first = attempt(best_action(cost, t, frame.states(centre, z), guess))
-    met = apply(B.T, first.midway) + surcharge
-    second = attempt(best_action(cost, t, halfway(first.velocity), met))
+    trials = lax.scan(attempt, (guess, jnp.zeros_like(z)), length=2)[1]
+    first, second = (_Trial(*(rows[index] for rows in trials)) for index in range(2))
     change = second.action - first.action
-    own = jnp.abs(inner(change, guess - met))
-    ahead = jnp.maximum(inner(apply(B, change), second.midway - first.midway), 0.0)
-    part = jnp.where(ahead > 0, own / jnp.where(ahead > 0, own + ahead, 1.0), 1.0)[None]
-    best = jax.tree.map(lambda a, b: a + part * (b - a), first, second)
+    own, ahead = jnp.abs(inner(change, guess - first.met)), jnp.maximum(inner(change, second.met - first.met), 0.0)
+    part = jnp.where(ahead > 0, own, 1.0)[None] / jnp.where(ahead > 0, own + ahead, 1.0)[None]
+    best = _Trial(*(a + part * (b - a) for a, b in zip(first, second)))
+    motion = Motion(guess + part * (first.met - guess), best.action, best.velocity, apply(gain, best.action))
 
-    end = z + length * second.velocity
-    Y = 2 * best.midway - best.landed - _interpolation_error(mesh, fields.Y, end)
-    motion = Motion(guess + part * (met - guess), best.action, best.velocity, apply(gain, best.action))
+    end = stored(z + length * second.velocity)
+    error_Y, error_V = _interpolation_error(mesh, fields.Y, end)
+    Y = 2 * best.midway - best.landed - error_Y
     if fields.V is None:
-        return Fields(Y, None), motion
-    V = read_value(mesh, fields, end, second.landed)
+        return _capped(Fields(Y, None, fields.source), first.earned), motion
+    V = read_value(mesh, fields, end, second.landed) - error_V
     V += length * inner(best.landed + second.landed, best.velocity - second.velocity) / 2
-    return Fields(Y, (V + length * cost.rate(t, halfway(best.velocity), best.action))[None]), motion
+    V += length * cost.rate(t, stored(halfway(best.velocity)), stored(best.action))
+    return _capped(Fields(Y, V[None], fields.source), first.earned), motion
+
+
+def _capped(fields: Fields, earned: Array) -> Fields:
+    """Stop the growth at nodes that no action can bring back, before it swamps the others or overflows."""
+    Y, source = stored(fields.Y), fields.source + jnp.abs(earned).max()
+    size = functools.reduce(jnp.maximum, jnp.abs(Y))[None]
+    factor = jnp.where(size > _GROWTH * source, _GROWTH * source / size, 1.0)
+    return Fields(factor * Y, None if fields.V is None else factor * fields.V, source)
 
 
 def read_value(mesh: Mesh, fields: Fields, z: Array, Y: Array) -> Array:
     """V [m] at the columns z, where the gradient is Y. V - z'Y/2 is what is interpolated: it is linear if V is LQ."""
     assert fields.V is not None
-    return mesh.read(fields.V - inner(jnp.asarray(mesh.nodes), fields.Y)[None] / 2, z)[0] + inner(z, Y) / 2
+    return mesh.read(stored(fields.V - inner(jnp.asarray(mesh.nodes), fields.Y)[None] / 2), z)[0] + inner(z, Y) / 2
 
 
-def _interpolation_error(mesh: Mesh, table: Array, z: Array) -> Array:
-    """The leading error of reading a table at z [n, nodes], near each node. Left in, it would act as extra noise."""
+def _interpolation_error(mesh: Mesh, Y: Array, z: Array) -> tuple[Array, Array]:
+    """The leading errors of reading Y and V at z [n, nodes], near each node. Left in, they act as extra noise."""
     _, fraction, width = mesh.locate(z)
     variance = jnp.clip(fraction * (1 - fraction) * width**2, 0.0, mesh.at_nodes(mesh.widths) ** 2 / 4)
-    errors = (variance[axis][None] / 2 * mesh.along(axis, table, mesh.derivative(2)) for axis in range(mesh.n))
-    return sum(errors, jnp.zeros_like(table))
+    variance, errors = stored(variance), []
+    for axis in range(mesh.n):
+        behind, ahead = (stored(mesh.difference(axis, Y, matrix)) for matrix in mesh.slopes)
+        # Beside a steep rise the gentler side sets the limit, or the correction would send ripples upstream.
+        limit = 2 * jnp.minimum(*(functools.reduce(jnp.maximum, jnp.abs(side)) for side in (behind, ahead)))[None]
+        bend = jnp.clip(ahead - behind, -limit, limit) * mesh.at_nodes(1 / mesh.widths)[axis][None]
+        errors.append(stored(variance[axis][None] / 2 * bend))
+    skew = stored((2 * fraction - 1) * width / 6)
+    return sum(errors[1:], errors[0]), sum(skew[axis] * error[axis] for axis, error in enumerate(errors))
 
 
 def _inverse(matrix: Array) -> Array:
