@@ -15,7 +15,9 @@ from jaxlc.learning.learner import Learner
 from jaxlc.model import validation as check
 from jaxlc.model.cost import Cost
 from jaxlc.model.dynamics import Dynamics
+from jaxlc.model.policies import Plan
 from jaxlc.model.problem import Problem
+from jaxlc.planning.dispatch import plan
 
 if TYPE_CHECKING:
     from jaxlc.cli.studyfile import Outline
@@ -44,6 +46,10 @@ class Case(NamedTuple):
     def label(self) -> str:
         """The learner's name, and the swept settings."""
         return f"{self.name}, {self.point}" if self.settings else self.name
+
+    def optimal_policy(self) -> Plan:
+        """The plan for the true system, by the learner's planner."""
+        return plan(self.problem, self.learner.planner)
 
 
 def described(settings: dict[str, float]) -> str:
@@ -88,7 +94,7 @@ def _dynamics(table: dict[str, Any]) -> tuple[Dynamics, dict[str, Law]]:
         raise SettingError("dynamics.B", "is missing; add B = ..., or a system")
     random = {name: given[name] for name in ("A", "B") if isinstance(given.get(name), Random)}
     dynamics = call(Dynamics, given | {name: matrix.mean for name, matrix in random.items()}, "dynamics")
-    laws = {}
+    laws: dict[str, Law] = {}
     for name, matrix in random.items():
         if matrix.about_truth:
             raise SettingError(f"dynamics.{name}.mean", f"cannot be {TRUTH!r}, which is for a guess; give a matrix")
@@ -143,4 +149,6 @@ def _learner(
             if guess.each_run or (guess.about_truth and name[0] in truth):
                 laws[name] = guess.law(name, true.shape) if guess.each_run else Law(example, 0 * example)
                 about_truth += [name] * guess.about_truth
+        with blamed(keys[name], {}):
+            given[name] = check.conform(name, check.real(name, given[name]), true.shape)
     return call(constructor, given, where, keys), Redraw(laws, tuple(about_truth)) if laws else None

@@ -1,6 +1,7 @@
 """The `jaxlc` command. Each subcommand imports what it needs when it is called, so that help is instant."""
 
 import contextlib
+import gc
 import os
 import tomllib
 from collections.abc import Iterator
@@ -92,14 +93,16 @@ def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A finishe
         report_study(folder)
 
 
-app.command()(identify)
+app.command()(_one_line_errors()(identify))
 
 
 def main() -> None:
     """The entry point."""
+    gc.set_threshold(200_000)  # importing and tracing make many objects and little garbage
     try:
         app(prog_name="jaxlc")
     except SystemExit as leaving:
         if leaving.code == _INTERRUPTED:
             os._exit(_INTERRUPTED)  # a chunk in flight cannot be stopped, and Python would wait for its thread
+        gc.freeze()  # or Python searches them all for garbage on its way out
         raise

@@ -11,6 +11,7 @@ import numpy as np
 SUFFIXES = (".npy", ".csv")
 MAX_BYTES = 64 * 2**20
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)", re.IGNORECASE)
+_MISSING = ("na", "n/a", "none", "null")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 Row = tuple[int, list[str]]  # a line's number, and its cells
@@ -34,9 +35,10 @@ def read_text(path: Path) -> str:
 
 
 def read_matrix(path: Path) -> np.ndarray:
-    """The array in a .npy file, or the matrix in a .csv file. One row or column is a vector, and one cell a number."""
+    """The array in a .npy file, or the matrix in a .csv file. A single column is a vector."""
     if path.suffix.lower() == ".csv":
-        return _read_csv(path).squeeze()
+        matrix = _read_csv(path)
+        return matrix[:, 0] if matrix.shape[1] == 1 else matrix
     read_bytes(path)
     try:
         array = np.lib.format.open_memmap(path, mode="r")  # reads no pickle, and trusts no size in the header
@@ -48,7 +50,7 @@ def read_matrix(path: Path) -> np.ndarray:
 
 
 def _read_csv(path: Path) -> np.ndarray:
-    lines = ["" if line.lstrip().startswith(("#", "sep=")) else line for line in read_text(path).splitlines()]
+    lines = ["" if line.lstrip().startswith(("# ", "sep=")) else line for line in read_text(path).splitlines()]
     delimiter = next((mark for mark in ";\t," if any(mark in line for line in lines if _is_data(line))), " ")
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
@@ -77,7 +79,7 @@ def _without_labels(rows: list[Row]) -> list[Row]:
     """The rows under any title and header, less a first column of names, or of row numbers under an empty corner."""
 
     def text(cell: str) -> bool:
-        return bool(re.match(r"[^\W\d]", cell)) and not _NUMBER.fullmatch(cell)
+        return bool(re.match(r"[^\W\d]", cell)) and not _NUMBER.fullmatch(cell) and cell.lower() not in _MISSING
 
     corner = False
     while rows:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,10 @@ from jaxlc import report
 from jaxlc.cli.cases import described
 from jaxlc.cli.studyfile import StudyFile
 from jaxlc.model.policies import Plan
-from jaxlc.planning.dispatch import plan
 from jaxlc.studies.files import replacing, write_atomically
 from jaxlc.studies.result import StudyResult
+
+Planning = Callable[[], Plan]
 
 TABLE = "result.csv"
 NAMES = ("regret.png", "sweep.png", "policy.png", TABLE)
@@ -43,9 +44,9 @@ def summaries(results: Sequence[StudyResult], study: StudyFile | None) -> str:
 
 
 def write(
-    folder: Path, results: Sequence[StudyResult], study: StudyFile | None, optimal: Plan | None, table: bool
+    folder: Path, results: Sequence[StudyResult], study: StudyFile | None, optimal: Planning | None, table: bool
 ) -> list[str]:
-    """Write the figures, and the table if asked, and return their names. `optimal` is the first case's plan."""
+    """Write the figures, and the table if asked, and return their names. `optimal` gives the first case's plan."""
     written = []
     for name, figure in _figures(results, study, optimal):
         write_atomically(folder / name, figure.png())
@@ -67,7 +68,7 @@ def _as_text(cell: Any) -> Any:
 
 
 def _figures(
-    results: Sequence[StudyResult], study: StudyFile | None, optimal: Plan | None
+    results: Sequence[StudyResult], study: StudyFile | None, optimal: Planning | None
 ) -> Iterator[tuple[str, Any]]:
     title = "" if study is None else study.outline.description
     yield "regret.png", report.regret_figure({result.attrs.get("label", ""): result for result in results}, title)
@@ -81,5 +82,5 @@ def _figures(
     if study is not None and (
         (first := study.cases[0]).problem.dynamics.controlled or not first.problem.cost.quadratic
     ):
-        optimal = optimal or plan(first.problem, first.learner.planner)
-        yield "policy.png", report.policy_figure(first.problem, optimal, title=f"{title}\n{first.point}".strip())
+        policy = (optimal or first.optimal_policy)()
+        yield "policy.png", report.policy_figure(first.problem, policy, title=f"{title}\n{first.point}".strip())

@@ -27,14 +27,14 @@ _NAMES = {
     "sigma": ("ControlledDiffusion",),
     "x0": ("Gaussian",),
     "learner": ("Learner", "gls", "pege"),
-    "planner": tuple(name for name in jaxlc.__all__ if name.endswith("Planner") and name != "Planner"),
+    "planner": tuple(name for name in dir(jaxlc) if name.endswith("Planner") and name != "Planner"),
 }
 _GENERATED: dict[str, dict[str, Constructor]] = {
     "system": {"chain": generators.chain, "spring_chain": generators.spring_chain, "random": generators.random_system},
-    **{name: {"random": generators.Random} for name in ("A", "B", "A0", "B0")},
 }
+_GENERATED |= {name: {"random": generators.Random} for name in ("A", "B", "A0", "B0")}
 _TIME_DEPENDENT = ("b", "sigma", "Q", "R", "N", "target")
-_FLAG, _TEXT = "bool", "str"
+_MASKS = ("known",)
 
 
 def constructor_of(slot: str, kind: Any, where: str) -> Constructor:
@@ -69,7 +69,7 @@ def _model(constructor: Constructor, without: tuple[str, ...], extra: tuple[str,
     for name, parameter in inspect.signature(constructor).parameters.items():
         if name not in without and not _is_code(parameter):
             annotation = getattr(parameter.annotation, "__name__", parameter.annotation)
-            kind = {_FLAG: bool, _TEXT: str}.get(annotation, Any)
+            kind = {"bool": bool, "str": str}.get(annotation, Any)
             fields[name] = (kind, ... if parameter.default is parameter.empty else None)
     return pydantic.create_model("Table", __config__=pydantic.ConfigDict(extra="forbid", strict=True), **fields)
 
@@ -89,9 +89,13 @@ def arguments(
     model = _model(constructor, without, extra)
     validated(model, table, where)
     for name, value in table.items():
-        if isinstance(value, bool) and model.model_fields[name].annotation is not bool:
-            raise SettingError(joined(where, name), f"cannot be {str(value).lower()}; give a value, or leave it out")
+        if name not in _MASKS and model.model_fields[name].annotation is not bool and _has_flag(value):
+            raise SettingError(joined(where, name), "cannot hold true or false; give a value, or leave it out")
     return {name: part(name, value, joined(where, name)) for name, value in table.items()}
+
+
+def _has_flag(value: Any) -> bool:
+    return any(map(_has_flag, value)) if isinstance(value, list) else isinstance(value, bool)
 
 
 def call(constructor: Constructor, given: Mapping[str, Any], where: str, keys: Mapping[str, str] | None = None) -> Any:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,10 @@ from jaxlc.cli.cases import Case
 from jaxlc.cli.studyfile import StudyFile, read_study, study_of
 from jaxlc.model.functions import replace
 from jaxlc.model.policies import Plan
-from jaxlc.planning.dispatch import plan
-from jaxlc.studies import netcdf, sizing, store
+from jaxlc.studies import cache, netcdf, sizing, store
 from jaxlc.studies.chunks import identity_of
 from jaxlc.studies.executors import pool_of
+from jaxlc.studies.identity import fingerprint
 from jaxlc.studies.progress import progress_bar
 from jaxlc.studies.result import StudyResult
 from jaxlc.studies.runner import complete
@@ -37,32 +38,29 @@ def run_study(name: str, out: Path | None, scheduler: str | None, **overrides: i
     _cache_compiled_programs()
     study = read_study(name, **overrides)
     folder = Path("results", Path(name).stem) if out is None else out
-    with jax.enable_x64(study.outline.precision == "float64"):
+    with jax.enable_x64(study.outline.precision == "float64"), contextlib.ExitStack() as stack:
         with _about(name):
             tasks = list(map(_task, study.cases))
             sizing.require_room_for_results(tasks)
-            for task in tasks if scheduler is None else ():
-                sizing.require_room_to_run(sizing.working_bytes(task), 1, pool_of(None, None).machine())
-        with (
-            store.opened(folder, list(map(identity_of, tasks)), outputs.NAMES) as shelves,
-            _cluster(scheduler) as client,
-        ):
-            if study.outline.description:
-                typer.echo(study.outline.description)
-            results, optimal = [], None
-            for index, (case, task, shelf) in enumerate(zip(study.cases, tasks, shelves)):
-                with _about(f"{name} ({case.label})" if len(tasks) > 1 else name):
-                    if not index or case.problem is not study.cases[index - 1].problem:
-                        own = _report_exploration(case)
-                        optimal = optimal or own
-                    if len(tasks) > 1:
-                        typer.echo(f"Case {index + 1} of {len(tasks)}: {case.label}")
-                    with progress_bar() as progress:
-                        results.append(_labelled(complete(task, pool_of(client, None), shelf, progress=progress), case))
-            attrs = {"study": tomli_w.dumps(study.document), "seed": study.outline.seed}
-            netcdf.write(folder / netcdf.RESULT, results, attrs)
-            typer.echo(f"\n{outputs.summaries(results, study)}\n")
-            written = outputs.write(folder, results, study, optimal, table=(folder / outputs.TABLE).exists())
+            if scheduler is None:
+                sizing.require_room_to_run(max(map(sizing.working_bytes, tasks)), 1, pool_of(None, None).machine())
+        client = None if scheduler is None else stack.enter_context(_client(scheduler))
+        shelves = stack.enter_context(store.opened(folder, list(map(identity_of, tasks)), outputs.NAMES))
+        if study.outline.description:
+            typer.echo(study.outline.description)
+        results, optimal = [], functools.cache(study.cases[0].optimal_policy)
+        for index, (case, task, shelf) in enumerate(zip(study.cases, tasks, shelves)):
+            with _about(f"{name} ({case.label})" if len(tasks) > 1 else name):
+                if not index or case.problem is not study.cases[index - 1].problem:
+                    typer.echo(_exploration(case, case.optimal_policy if index else optimal))
+                if len(tasks) > 1:
+                    typer.echo(f"Case {index + 1} of {len(tasks)}: {case.label}")
+                with progress_bar() as progress:
+                    results.append(_labelled(complete(task, pool_of(client, None), shelf, progress=progress), case))
+        attrs = {"study": tomli_w.dumps(study.document), "seed": study.outline.seed}
+        netcdf.write(folder / netcdf.RESULT, results, attrs)
+        typer.echo(f"\n{outputs.summaries(results, study)}\n")
+        written = outputs.write(folder, results, study, optimal, table=(folder / outputs.TABLE).exists())
     typer.echo(f"Wrote {', '.join([netcdf.RESULT, *written])} in {folder}")
 
 
@@ -83,7 +81,7 @@ def report_study(folder: Path) -> None:
 def _cache_compiled_programs() -> None:
     """Turn on JAX's persistent cache, unless it is set up already or there is nowhere to keep it."""
     with contextlib.suppress(OSError):
-        if not jax.config.jax_compilation_cache_dir:
+        if not jax.config.values["jax_compilation_cache_dir"]:
             folder = platformdirs.user_cache_path("jaxlc", appauthor=False, ensure_exists=True)
             jax.config.update("jax_compilation_cache_dir", str(folder) if os.access(folder, os.W_OK) else None)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -103,32 +101,30 @@ def _task(case: Case) -> Task:
     return task_of(case.problem, case.learner, case.episodes, case.runs, key, case.engine, case.record, case.draw)
 
 
-@contextlib.contextmanager
-def _cluster(address: str | None) -> Iterator[Any]:
-    if address is None:
-        yield None
-        return
+def _client(address: str) -> Any:
     try:
         from distributed import Client
     except ImportError:
         raise ValueError("--scheduler needs Dask: install jaxlc with its extra, as 'jaxlc[cluster]'") from None
-    with Client(address, set_as_default=False) as client:
-        typer.echo(f"Dask cluster at {address}: {sum(client.nthreads().values())} threads so far")
-        yield client
+    client = Client(address, set_as_default=False)
+    typer.echo(f"Dask cluster at {address}; threads so far: {sum(client.nthreads().values())}")
+    return client
 
 
-def _report_exploration(case: Case) -> Plan:
-    """Say whether the optimal policy explores by itself, and return it."""
-    optimal = plan(case.problem, case.learner.planner)
+def _exploration(case: Case, optimal: Callable[[], Plan]) -> str:
+    """Whether the optimal policy explores by itself, in words."""
+
+    def verdict() -> bytes:
+        try:
+            return repr(self_exploration(case.problem, optimal())).encode()
+        except FloatingPointError as error:
+            return f"cannot be checked for self-exploration: {error}".encode()
+
     where = f" at {case.point}" if case.settings else ""
     if case.draw is not None and case.draw.laws.keys() & {"A", "B"}:
         where += " of one drawn system"
-    try:
-        verdict = repr(self_exploration(case.problem, optimal))
-    except FloatingPointError as error:
-        verdict = f"cannot be checked for self-exploration: {error}"
-    typer.echo(f"The optimal policy{where} {verdict}")
-    return optimal
+    inputs = "self-exploration", fingerprint((case.problem, case.learner.planner)), jax.enable_x64.value
+    return f"The optimal policy{where} {cache.remembered(inputs, verdict).decode()}"
 
 
 def _labelled(result: StudyResult, case: Case) -> StudyResult:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+import textwrap
 
 from matplotlib import ticker
 from matplotlib.axes import Axes
@@ -25,10 +26,10 @@ class Picture(Figure):
         return self.png()
 
 
-def canvas(rows: int, columns: int) -> tuple[Picture, list[Axes]]:
-    """A figure, and its axes row by row."""
-    figure = Picture(figsize=(4.6 * columns, 3.4 * rows + 0.4), layout="constrained")
-    axes = list(figure.subplots(rows, columns, squeeze=False).flat)
+def canvas(rows: int, columns: int, margins: dict[str, float] | None = None) -> tuple[Picture, list[Axes]]:
+    """A figure, and its axes row by row. Fitting the layout doubles the time to draw, which fixed `margins` save."""
+    figure = Picture(figsize=(4.6 * columns, 3.4 * rows + 0.4), layout=None if margins else "constrained")
+    axes = list(figure.subplots(rows, columns, squeeze=False, gridspec_kw=margins).flat)
     for ax in axes:
         ax.spines[["top", "right"]].set_visible(False)
         ax.grid(alpha=0.25, linewidth=0.6)
@@ -66,3 +67,9 @@ def _plain(value: float) -> str:
 def literal(text: str) -> str:
     """A user's `text`, such that matplotlib neither reads it as mathtext nor hides it from a legend."""
     return ("\N{ZERO WIDTH SPACE}" if text.startswith("_") else "") + text.replace("$", r"\$")
+
+
+def heading(figure: Figure, *lines: str) -> None:
+    """Put these lines of plain text above a figure, each cut to its width."""
+    width = int(13 * figure.get_figwidth())
+    figure.suptitle("\n".join(literal(textwrap.shorten(line, width)) for line in lines if line), fontsize=10)

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 
 from jaxlc.analysis.slopes import regret_slope
 from jaxlc.learning.result import Result
-from jaxlc.report.canvas import Picture, canvas, literal, log_axes
+from jaxlc.report.canvas import Picture, canvas, heading, literal, log_axes
 from jaxlc.report.measures import gap_unit, measures, quantiles, require_result, setbacks
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ _POINTS = 120  # a curve is drawn at no more phases than this
 _NAMED = 12  # a legend names no more curves than this
 _BAND = (0.025, 0.975)
 _CEILING = 1e100  # matplotlib's logarithmic axes overflow well before float64 does
+_MARGINS = {"left": 0.07, "right": 0.98, "bottom": 0.07, "top": 0.87, "wspace": 0.18, "hspace": 0.3}
 _KEY = "solid: median, dashed: mean, band: the middle 95% of runs"
 
 
@@ -29,14 +30,13 @@ def regret_figure(results: Result | Mapping[str, Result], title: str = "") -> Pi
 
     A failed run is infinite. It ends the line of the mean, and enough of them take the band off the top.
     """
-    named = dict(results) if isinstance(results, Mapping) else {"": results}
-    figure, axes = canvas(2, 2)
+    named: Mapping[str, Any] = results if isinstance(results, Mapping) and results else {"": results}
+    figure, axes = canvas(2, 2, _MARGINS)
     _draw_measures(dict(enumerate(axes)), named)
     if len(named) == 1:
-        (result,) = named.values()
-        _draw_slope(axes[3], result)
-        title = f"{title}\n{np.size(result.code):,} runs, {setbacks(result)}"
-    figure.suptitle(f"{literal(title)}\n{_KEY}".strip(), fontsize=10)
+        _draw_slope(axes[3], *named.values())
+    runs = sum(np.size(result.code) for result in named.values())
+    heading(figure, title, f"{runs:,} runs: {setbacks(*named.values())}", _KEY)
     return figure
 
 
@@ -52,7 +52,7 @@ def comparison_figure(comparison: Comparison) -> Picture:
         ratio.plot(ends, _drawable(estimate), color=colour)
         bands.append((ends, low, high, colour))
     _finish(ratio, bands, "episodes", f"mean regret over that of {literal(comparison.baseline)}")
-    figure.suptitle(f"{_KEY}; on the right, {100 * comparison.level:g}% paired confidence intervals", fontsize=10)
+    heading(figure, f"{_KEY}; on the right, {100 * comparison.level:g}% paired confidence intervals")
     return figure
 
 
@@ -62,7 +62,7 @@ def sweep_figure(setting: str, series: Mapping[str, Mapping[float, Result]]) -> 
     bands: list[list[Any]] = [[] for _ in axes]
     for (name, results), colour in zip(series.items(), _colours(len(series))):
         values = sorted(results)
-        last = [measures(results[value], [-1]) for value in values]
+        last = [measures(results[value]) for value in values]
         for index, ax in enumerate(axes):
             spreads = np.concatenate([_spread(list(point.values())[index]) for point in last], axis=1)
             bands[index].append(_draw_spread(ax, values, spreads, colour, _named(name, list(results.values())), "o"))
@@ -71,7 +71,7 @@ def sweep_figure(setting: str, series: Mapping[str, Mapping[float, Result]]) -> 
         _finish(ax, own, literal(setting), f"{title}, last phase", "xy" if logarithmic else "y")
     if len(series) <= _NAMED:
         axes[3].legend(fontsize=8, frameon=False)
-    figure.suptitle(_KEY, fontsize=10)
+    heading(figure, _KEY)
     return figure
 
 

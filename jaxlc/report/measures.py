@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlc.learning.result import Result
+from jaxlc.learning.result import STATUSES, Result
 
 
 def require_result(result: Any) -> None:
@@ -22,12 +22,19 @@ def gap_unit(result: Result) -> np.ndarray | None:
     return unit if np.all((unit > 0) & np.isfinite(unit)) else None
 
 
-def measures(result: Result, phases: Any) -> dict[str, np.ndarray]:
-    """The errors of A and B, the gap and the regret, in that order and by their titles, [runs, len(phases)]."""
+def measures(result: Result, phases: np.ndarray | None = None) -> dict[str, np.ndarray]:
+    """The errors of A and B, the gap and the regret, in that order and by their titles, [runs, len(phases)].
+
+    Without `phases` they are the last one's. With them, which must end in the last, each gap is the mean over the
+    episodes since the phase before in the list, so that no costly phase is passed over.
+    """
     A, B, gap, regret = (
-        np.atleast_2d(np.asarray(values))[:, phases].astype(float)
+        np.atleast_2d(np.asarray(values))[:, [-1] if phases is None else phases].astype(float)
         for values in (result.error_A, result.error_B, result.gap, result.regret)
     )
+    if phases is not None and len(phases) < len(result.episodes):
+        batches, starts = np.array(result.course.batches, float), np.append(0, phases[:-1] + 1)
+        gap = np.add.reduceat(np.atleast_2d(result.gap) * batches, starts, axis=1) / np.add.reduceat(batches, starts)
     unit = gap_unit(result)
     gaps = {"gap": gap} if unit is None else {"gap / J*": gap / unit}
     return {"error of A": A, "error of B": B, **gaps, "regret": regret}
@@ -38,11 +45,12 @@ def quantiles(values: np.ndarray, levels: Sequence[float]) -> np.ndarray:
     return np.quantile(values, levels, axis=0, method="inverted_cdf")
 
 
-def setbacks(result: Result) -> str:
+def setbacks(*results: Result) -> str:
     """How many runs failed, and why, and how many stalled."""
-    failed = np.atleast_1d(result.status)[~np.atleast_1d(np.asarray(result.ok))]
-    causes = ", ".join(f"{count:,} {cause}" for cause, count in zip(*np.unique(failed, return_counts=True)))
-    return f"{len(failed):,} failed{f' ({causes})' if causes else ''}, {int(np.sum(result.stalled)):,} stalled"
+    codes = np.concatenate([np.atleast_1d(result.code) for result in results])
+    counts, stalled = np.bincount(codes)[1:], sum(int(np.sum(result.stalled)) for result in results)
+    causes = ", ".join(f"{count:,} {cause}" for cause, count in zip(STATUSES[1:], counts) if count)
+    return f"{counts.sum():,} failed{f' ({causes})' if causes else ''}, {stalled:,} stalled"
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from jaxlc.model.policies import Policy, as_policy
 from jaxlc.model.problem import Problem, require_problem
 from jaxlc.planning.dispatch import plan
-from jaxlc.report.canvas import Picture, canvas, literal
+from jaxlc.report.canvas import Picture, canvas, heading
 from jaxlc.simulation.paths import simulate
 
 _EPISODES = 128  # simulated to find where the state goes
@@ -62,7 +62,7 @@ def policy_figure(
     _draw_episode(axes[mapped + 1], t, a[episode][[*range(problem.steps), -1]], "a", "its actions", "steps-post")
     for ax in axes[mapped + 2 :]:
         ax.remove()
-    figure.suptitle(f"{literal(title)}\nthe policy; grey is an action of exactly 0".strip(), fontsize=10)
+    heading(figure, *title.splitlines(), "the policy; grey is an action of exactly 0")
     return figure
 
 

@@ -23,11 +23,11 @@ def summary(result: Result, beside: Mapping[str, Sequence[float | None]] | None 
     require_result(result)
     beside = beside or {}
     rows = [["last phase", "mean", "median", *(f"{level:.0%}" for level in _LEVELS), *beside]]
-    for index, (name, values) in enumerate(measures(result, [-1]).items()):
+    for index, (name, values) in enumerate(measures(result).items()):
         others = [column[index] if index < len(column) else None for column in beside.values()]
         figures = values.mean(), np.median(values), *quantiles(values[:, 0], _LEVELS), *others
         rows.append([name, *(_figure(figure, percent=name not in ("gap", "regret")) for figure in figures)])
-    runs, drawn = np.size(result.code), "mean " * bool(np.ndim(result.optimal_cost))
+    runs, drawn = np.size(result.code), "mean " * bool(np.ptp(np.asarray(result.optimal_cost)) != 0)
     floor = float(np.mean(result.floor))
     return "\n".join(
         [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import time
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from jaxlc.studies.result import FIELDS
 from jaxlc.studies.task import Task
 
 _DRAW = 2**32 - 1  # folded into a run's key for its `draw`
+_USERS_CALLBACK = re.compile(r"callback_func=(?!<function _error\.)")  # equinox's only raise errors
 
 
 class Chunk(NamedTuple):
@@ -133,7 +135,9 @@ def identity_of(task: Task) -> dict[str, str]:
 @functools.lru_cache(maxsize=16)
 def _behaviour(program: Program) -> str:
     """What users' code computes, which its source would not show: it may read globals and call other code."""
-    text = program.lowered_text()
-    if "python_cpu_callback" in text or "python_gpu_callback" in text:
+    traced = program.traced()
+    with program.settings.applied():
+        text = traced.lower().as_text()
+    if "callback" in text and _USERS_CALLBACK.search(str(traced.jaxpr)):
         raise ValueError("out cannot be used with a JAX callback, since a change in it would go unnoticed on resuming")
     return digest(text)

@@ -63,7 +63,7 @@ def pool_of(executor: Any, workers: int | None) -> Pool:
 
 def _devices() -> list[jax.Device]:
     """The default device if one has been chosen, or else all the local ones."""
-    chosen = jax.config.jax_default_device
+    chosen = jax.default_device.value
     return jax.local_devices(backend=chosen) if chosen is None or isinstance(chosen, str) else [chosen]
 
 

@@ -15,7 +15,6 @@ import numpy as np
 from jaxlc.model.functions import Function
 
 _FOREIGN = "foreign code"
-_PRESENTATION = ("analysis", "interop", "report")  # nothing in these packages changes a run's numbers
 
 
 def digest(*parts: Any) -> str:
@@ -26,13 +25,8 @@ def digest(*parts: Any) -> str:
     return hashed.hexdigest()[:20]
 
 
-def _source_digest() -> str:
-    package = Path(__file__).parents[1]
-    sources = [path for path in package.rglob("*.py") if path.relative_to(package).parts[0] not in _PRESENTATION]
-    return digest(*sorted(path.read_bytes().replace(b"\r\n", b"\n") for path in sources))
-
-
-SOURCE = _source_digest()  # read on import, so that it describes the code that is running
+# Read on import, so that it describes the code that is running.
+SOURCE = digest(*sorted(path.read_bytes().replace(b"\r\n", b"\n") for path in Path(__file__).parents[1].rglob("*.py")))
 
 
 def fingerprint(tree: Any, *, values: bool = True) -> str:

@@ -6,17 +6,13 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from importlib.metadata import version
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxlc.numerics.xla import compiler_options
-from jaxlc.studies.files import write_atomically
-from jaxlc.studies.identity import SOURCE, digest
+from jaxlc.studies import cache
 
-_TRACED_LIBRARIES = ("jax", "jaxlib", "equinox", "diffrax", "lineax", "optimistix", "optax", "numpy")
 _COMPILING = threading.Lock()  # threads that want one program wait for the first to compile it
 
 Signature = tuple[tuple[tuple[int, ...], Any], ...]  # each argument's shape and dtype
@@ -67,10 +63,10 @@ class Program(NamedTuple):
                     known[device] = self._compile(device, name)
             return known[device]
 
-    def lowered_text(self) -> str:
-        """The program in StableHLO, with every constant that it closes over."""
+    def traced(self) -> jax.stages.Traced:
+        """The program as JAX sees it, with every constant that it closes over."""
         with self.settings.applied():
-            return jax.jit(self._bound()).lower(*self._arguments(None)).as_text()
+            return jax.jit(self._bound()).trace(*self._arguments(None))
 
     def _bound(self) -> Callable[..., Any]:
         return functools.partial(self.function, self.static)
@@ -79,25 +75,19 @@ class Program(NamedTuple):
         return [jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for shape, dtype in self.signature]
 
     def _compile(self, device: jax.Device, name: Callable[[], str | None]) -> jax.stages.Compiled:
-        function, folder = self._bound(), jax.config.jax_compilation_cache_dir
-        if folder and jax.config.jax_enable_compilation_cache and Path(folder).is_dir() and (own := name()):
-            versions = [version(library) for library in _TRACED_LIBRARIES]
-            key = digest(own, self.signature, self.settings, device.platform, jax.default_backend(), SOURCE, versions)
-            function = self._exported(Path(folder, "jaxlc", key)).call
+        function = self._bound()
+        own = name() if cache.folder() else None
+        if own and (exported := cache.remembered((own, self.signature, self.settings), self._exported)):
+            function = jax.export.deserialize(bytearray(exported)).call
         arguments = self._arguments(jax.sharding.SingleDeviceSharding(device))
         return jax.jit(function, compiler_options=compiler_options()).lower(*arguments).compile()
 
-    def _exported(self, path: Path) -> jax.export.Exported:
-        """The traced program from `path`, where it follows its own digest, or else traced now and left there."""
-        with contextlib.suppress(OSError):
-            check, _, data = path.read_bytes().partition(b"\n")
-            if check == digest(data).encode():
-                return jax.export.deserialize(bytearray(data))
-        data = bytes(jax.export.export(jax.jit(self._bound()))(*self._arguments(None)).serialize())
-        with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
-            path.parent.mkdir(exist_ok=True)
-            write_atomically(path, digest(data).encode() + b"\n" + data)
-        return jax.export.deserialize(bytearray(data))
+    def _exported(self) -> bytes:
+        """The traced program, or nothing if it calls back to Python, as diffrax's checks do."""
+        try:
+            return bytes(jax.export.export(jax.jit(self._bound()))(*self._arguments(None)).serialize())
+        except NotImplementedError:
+            return b""
 
 
 @functools.lru_cache(maxsize=64)

@@ -118,7 +118,7 @@ def _job(task: Task, pool: Pool, chunk: int | None) -> Job:
     machine, least = pool.machine(), min(chunk or 1, task.runs)
     sizing.require_room_to_run(least * sizing.working_bytes(task), least, machine)
     # An LQ optimum costs less to recompute in every call than its own program would to compile.
-    optimum: Optimum | None = None if sizing.is_exact(task) else optimum_of(task.problem, task.learner)
+    optimum: Optimum | None = None if task.riccati else optimum_of(task.problem, task.learner)
     plan_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(optimum))
     return Job(task, optimum, least if chunk else sizing.width_for(task, machine, pool.workers(), plan_bytes))
 

@@ -13,12 +13,12 @@ import jax
 import psutil
 
 from jaxlc.numerics.batching import lanes_for
-from jaxlc.planning.lq import LQPlanner
 from jaxlc.studies.task import Task
 
 _WIDTHS = (64, 32, 16, 10, 8, 4, 1)  # few, so that another number of runs seldom needs another program
 _VECTOR = 16
 _SLOW_BLOCK = 2.0  # seconds; beyond this, progress and storage want a finer grain
+_TILE_NUMBERS = 2**27  # what a run's tile of paths may take on an accelerator, with room to spare
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -88,39 +88,31 @@ def require_room_to_run(needed: int, width: int, machine: Machine) -> None:
         )
 
 
-def is_exact(task: Task) -> bool:
-    """Whether the learner plans by the Riccati equation."""
-    return isinstance(task.learner.planner_for(task.problem), LQPlanner)
-
-
 def width_for(task: Task, machine: Machine, workers: int, plan_bytes: int) -> int:
     """How many runs one call should compute. `plan_bytes` is the size of the optimal plan, if it is not an LQ one."""
+    problem, batches = task.problem, task.course.batches
+    gaussian = problem.dynamics.jumps is None and not task.learner.estimator.extra_regressors
+    simulated = task.course.engine == "paths" or not (task.riccati and gaussian)
     fitting = max(1, machine.memory // (2 * (working_bytes(task) + 4 * plan_bytes)))
     if machine.platform != "cpu":
-        tiles = 2**25 * _itemsize(task) * _simulates_paths(task)  # on an accelerator every run has its own
-        fitting = max(1, min(fitting, machine.memory // (4 * tiles + 1)))
-        rounds = math.ceil(task.runs / (workers * fitting))
-        share = math.ceil(task.runs / (workers * rounds))
-        unit = 1 << max(share.bit_length() - 3, 0)
-        return min(fitting, math.ceil(share / unit) * unit)
-    if not is_exact(task):
+        if simulated:
+            fitting = max(1, min(fitting, machine.memory // (_TILE_NUMBERS * _itemsize(task))))
+        return _accelerator_width(task.runs, workers, fitting)
+    if not task.riccati:
         return 1  # a grid or a network fills the vector units by itself
-    widths = [width for width in _WIDTHS if width <= min(lanes_for(task.problem.n), max(1, fitting // workers))]
-    seconds = {width: _block_seconds(task, width) for width in widths}
-    spans = {width: math.ceil(task.runs / (width * workers)) * seconds[width] for width in widths}
-    good = [width for width in widths if spans[width] <= 1.05 * min(spans.values())]
+    # A rough model of a call's seconds on one core: matrices go in lanes, and paths one run after another.
+    lane = 4e-8 * problem.n**2 * len(batches) * problem.steps
+    paths = 7e-9 * problem.n * sum(batches) * problem.steps * simulated
+    most = min(lanes_for(problem.n), max(1, fitting // workers))
+    lanes = {width: _VECTOR * math.ceil(width / _VECTOR) * (width > 1) for width in _WIDTHS if width <= most}
+    seconds = {width: lane * (4 + lanes[width]) + paths * width for width in lanes}
+    spans = {width: math.ceil(task.runs / (width * workers)) * seconds[width] for width in lanes}
+    good = [width for width in lanes if spans[width] <= 1.05 * min(spans.values())]
     return next((width for width in good if seconds[width] <= _SLOW_BLOCK), good[-1])
 
 
-def _simulates_paths(task: Task) -> bool:
-    problem, course = task.problem, task.course
-    collapses = problem.dynamics.jumps is None and not task.learner.estimator.extra_regressors and is_exact(task)
-    return course.engine == "paths" or not collapses
-
-
-def _block_seconds(task: Task, width: int) -> float:
-    """A rough model of a call's time on one core: matrices go in lanes, and paths one run after another."""
-    n, steps, batches = task.problem.n, task.problem.steps, task.course.batches
-    lane = 4e-8 * n**2 * len(batches) * steps
-    paths = 7e-9 * n * sum(batches) * steps * _simulates_paths(task)
-    return lane * (4 if width == 1 else 4 + _VECTOR * math.ceil(width / _VECTOR)) + paths * width
+def _accelerator_width(runs: int, devices: int, fitting: int) -> int:
+    """Equal shares in the fewest rounds, rounded up to three binary digits so that similar studies share a program."""
+    share = math.ceil(runs / (devices * math.ceil(runs / (devices * fitting))))
+    unit = 1 << max(share.bit_length() - 3, 0)
+    return min(fitting, math.ceil(share / unit) * unit)

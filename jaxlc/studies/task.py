@@ -15,6 +15,7 @@ from jaxlc.model import validation as check
 from jaxlc.model.functions import Function
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.random import key_or_default
+from jaxlc.planning.lq import LQPlanner
 from jaxlc.studies.programs import Settings
 
 MAX_RUNS = 10**9
@@ -33,6 +34,7 @@ class Task(NamedTuple):
     key: np.ndarray
     generator: str
     settings: Settings
+    riccati: bool  # whether the learner plans by the Riccati equation
 
     @property
     def precision(self) -> str:
@@ -63,4 +65,5 @@ def task_of(
         np.asarray(jax.random.key_data(key)),
         str(jax.random.key_impl(key)),
         Settings.current(),
+        isinstance(learner.planner_for(problem), LQPlanner),
     )

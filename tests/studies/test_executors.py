@@ -1,0 +1,83 @@
+import multiprocessing
+import os
+import subprocess
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import jax
+import numpy as np
+import psutil
+import pytest
+from jax.experimental.compilation_cache import compilation_cache
+
+import jaxlc as lc
+from benchmarks import scaling
+from jaxlc.studies import programs
+from tests.studies.small import assert_same_runs, study
+
+ON_TWO_DEVICES = """
+import sys, jax
+from jaxlc.studies.chunks import Job
+from tests.studies.small import study
+
+used, chunk = set(), Job.chunk
+Job.chunk = lambda job, first, stop, device: used.add(device.id) or chunk(job, first, stop, device)
+with jax.default_device(jax.devices()[1]):
+    study()
+print(sorted(used))
+study(out=sys.argv[1], workers=2)
+print(sorted(used))
+"""
+
+
+def test_several_devices_agree_with_one_thread(tmp_path):
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    command = [sys.executable, "-c", ON_TWO_DEVICES, tmp_path]
+    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.stdout.split("\n")[:2] == ["[1]", "[0, 1]"], done.stderr
+    assert_same_runs(lc.load(tmp_path), study(workers=1), rtol=1e-12)
+
+
+def test_a_cluster_agrees_with_one_thread_though_a_worker_is_killed():
+    def draw(key, problem, learner):  # which the workers cannot import
+        return problem.with_drift(problem.dynamics.A * jax.random.uniform(key), problem.dynamics.B), learner
+
+    with scaling.local_cluster() as client:
+        processes = [psutil.Process(pid) for pid in (os.getpid(), *client.run(os.getpid).values())]
+        sockets = [socket for process in processes for socket in process.net_connections()]
+        assert {socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+        saboteur = scaling.Saboteur(client)
+        remote = study(draw=draw, runs=200, executor=client, progress=saboteur)
+        assert 0 < saboteur.killed_at < 200
+        assert_same_runs(remote, study(draw=draw, runs=200, workers=1), rtol=1e-12)
+        assert_same_runs(remote, study(draw=draw, runs=200, executor=client.get_executor(pure=False)), rtol=1e-12)
+
+
+def test_a_forking_pool_is_refused():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool, pytest.raises(ValueError, match="spawn"):
+        study(executor=pool)
+
+
+def _scaled(factor, x):
+    return factor * x
+
+
+def test_a_traced_program_is_kept_by_name_and_checked(tmp_path):
+    def result(factor, name):
+        programs._executables.cache_clear()
+        program = programs.Program(_scaled, factor, (((), np.dtype("float32")),), programs.Settings.current())
+        return program.compiled(jax.devices()[0], lambda: name)(np.float32(1))
+
+    before = jax.config.jax_compilation_cache_dir
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
+    try:
+        assert result(2.0, "double") == 2
+        assert result(3.0, "double") == 2  # not traced again
+        (kept,) = (tmp_path / "jaxlc").iterdir()
+        kept.write_bytes(kept.read_bytes()[:-1])
+        assert result(3.0, "double") == 3
+        assert (result(4.0, "other"), result(5.0, None), result(6.0, None)) == (4, 5, 6)
+    finally:
+        jax.config.update("jax_compilation_cache_dir", before)
+        compilation_cache.reset_cache()
