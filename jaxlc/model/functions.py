@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -19,10 +18,9 @@ M = TypeVar("M", bound=eqx.Module)
 
 def replace(module: M, **fields: Any) -> M:
     """A copy of `module` with other values in some fields, static ones included, and no check rerun."""
-    module = copy.copy(module)
-    for name, value in fields.items():
-        object.__setattr__(module, name, value)
-    return module
+    copy = object.__new__(type(module))  # equinox's own __new__ would hold on to it until an __init__ ends
+    vars(copy).update(vars(module) | fields)
+    return copy
 
 
 class Function(eqx.Module):

@@ -120,6 +120,7 @@ def log(u: Array) -> Array:
 @jax.jit
 def _box_muller(radial: Array, angular: Array) -> Array:
     angle = (lax.bitcast_convert_type(angular, jnp.int32) | 1).astype(float) * (math.pi * 2.0**-32)
+    angle = jnp.minimum(angle, math.pi / 2)  # or XLA gathers the factors 2^-32 of its powers, and they underflow
     terms = 6 if angle.dtype == jnp.float32 else 11
     sine = angle * _polynomial(angle * angle, [(-1) ** j / math.factorial(2 * j + 1) for j in range(terms)])
     return jnp.sqrt(-2 * log(_unit(radial))) * sine

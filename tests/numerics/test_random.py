@@ -60,3 +60,9 @@ def test_gamma_has_its_law(shape, precision):
     assert (
         stats.kstest(jax.jit(gamma)(stream(), index, 0 * index, jnp.asarray(shape)), "gamma", (shape,)).pvalue > 0.005
     )
+
+
+@pytest.mark.parametrize("shape", [(), (1, 1)])
+def test_a_single_draw_equals_its_place_in_a_batch(shape):
+    alone = jax.jit(lambda: stream().normal(counters(shape), 0))()
+    assert alone.item() == pytest.approx(stream().normal(counters((4,)), 0)[0].item(), rel=1e-5)
