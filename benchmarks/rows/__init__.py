@@ -1,0 +1,1 @@
+"""The workloads of the benchmark suite, each with its baselines and a way to tell that they agree."""
