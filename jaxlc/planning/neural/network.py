@@ -1,0 +1,79 @@
+"""A small network for the gradient of a value function, in coordinates where everything is of order 1.
+
+With s(u) = sqrt(1 + u^2), it is L(t) z plus the gradient in z of
+
+    c(t)'s(u) + d(t)'s(v),    u = W z + b(t),    v = U s(u) + e(t).
+
+That gradient is bounded, so far from its data the field is linear in z. Functions of t are sums of `clocks`.
+It is always in float32, whose rounding error is far below the fit's.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxlc.numerics.dense import matmul
+from jaxlc.numerics.random import Stream, counters
+
+CLOCKS = 11  # functions of time
+LINEAR_CLOCKS = 5  # of them, those that L(t) is built from
+MIXERS = 32  # units in the second layer
+_SHARPNESS = 2.0  # how many bends a unit's first direction spans in a standard deviation of z
+
+
+class Network(NamedTuple):
+    """The weights, each of order 1."""
+
+    W: Array  # [width, n]
+    bc: Array  # [2 width, CLOCKS]
+    U: Array  # [MIXERS, width]
+    ed: Array  # [2 MIXERS, CLOCKS]
+    L: Array  # [n, LINEAR_CLOCKS n + CLOCKS]
+
+    def __call__(self, clock: Array, z: Array) -> Array:
+        """The field [n, m], for columns z [n, m] and `clock` = `clocks(...)`, [CLOCKS, m] or [CLOCKS, 1]."""
+        (width, n), m = self.W.shape, z.shape[1]
+        W, U = self.W / n**0.5, self.U / width**0.5
+        (b, c), (e, d) = jnp.split(self.bc, 2), jnp.split(self.ed, 2)
+        u = matmul(W, z) + matmul(b, clock)
+        inverse = lax.rsqrt(1 + u * u)
+        v = matmul(U, (1 + u * u) * inverse - 2) + matmul(e, clock)
+        gates = matmul(c * (n / width) ** 0.5, clock) + matmul(U.T, matmul(3 * d, clock) * v * lax.rsqrt(1 + v * v))
+        products = (clock[:LINEAR_CLOCKS, None] * z[None]).reshape(-1, m) / n**0.5
+        linear = matmul(self.L, jnp.concatenate([products, jnp.broadcast_to(clock, (CLOCKS, m))]))
+        return matmul(W.T, gates * u * inverse) + linear
+
+
+def clocks(fraction: Array) -> Array:
+    """Functions [CLOCKS, m] of the fractions [m] of the horizon: a layer at its end, and Chebyshev polynomials."""
+    x = 2 * jnp.clip(fraction, 0.0, 1.0).astype(jnp.float32) - 1
+    rows = [jnp.ones_like(x), x]
+    while len(rows) < CLOCKS - 1:
+        rows.append(2 * x * rows[-1] - rows[-2])
+    return jnp.stack([rows[0], jnp.exp(10 * (x - 1)), *(row / (1 + j / 2) for j, row in enumerate(rows) if j)])
+
+
+def blank(n: int, width: int) -> Network:
+    """The field 0."""
+    shapes = (width, n), (2 * width, CLOCKS), (MIXERS, width), (2 * MIXERS, CLOCKS), (n, LINEAR_CLOCKS * n + CLOCKS)
+    return Network(*(jnp.zeros(shape, jnp.float32) for shape in shapes))
+
+
+def initial(directions: Array, stream: Stream) -> Network:
+    """The field 0, with first-layer units along `directions` [width, n], or at random where a row is 0."""
+    width, n = directions.shape
+    draws = stream.normal(counters((width, 1)), counters((1, n + MIXERS + 2)))
+    size = jnp.linalg.norm(directions, axis=1, keepdims=True)
+    W = jnp.where((size > 0) & (size < jnp.inf), directions / size * n**0.5 * _SHARPNESS, draws[:, :n])
+    empty = blank(n, width)
+    network = empty._replace(
+        W=W,
+        U=draws[:, n + 2 :].T,
+        bc=empty.bc.at[:width, 0].set(_SHARPNESS * draws[:, n].astype(jnp.float32)),
+        ed=empty.ed.at[:MIXERS, 0].set(draws[:MIXERS, n + 1].astype(jnp.float32)),
+    )
+    return jax.tree.map(lambda weights: weights.astype(jnp.float32), network)
