@@ -21,12 +21,13 @@ class Surrogate(NamedTuple):
     scale: Array  # [segments, n], the states' standard deviations
     slope: Array  # [segments, n]
     curvature: Array  # [segments, n, n]
+    size: Array  # [segments], the same for each: the mean size of a path's cost
 
     @classmethod
     def zero(cls, segments: int, n: int) -> Surrogate:
         """The stand-in before any fit."""
         rows = jnp.zeros((segments, n))
-        return cls(rows, rows + 1, rows, jnp.zeros((segments, n, n)))
+        return cls(rows, rows + 1, rows, jnp.zeros((segments, n, n)), rows[:, 0])
 
     def at(self, segment: Array, part: Array) -> Surrogate:
         """The one quadratic for a time this `part` of the way through a segment."""
@@ -43,7 +44,7 @@ class Surrogate(NamedTuple):
 
         def earlier(target: Array, row: tuple[Array, Array, Array]) -> tuple[Array, Surrogate]:
             x, quiet, spent = row
-            fitted = _regress(x, target)
+            fitted = Surrogate(*_regress(x, target), jnp.abs(total).mean())
             d = quiet - fitted.centre[:, None]
             return spent + inner(fitted.slope[:, None] + apply(fitted.curvature, d) / 2, d), fitted
 
@@ -52,7 +53,7 @@ class Surrogate(NamedTuple):
         return cls(*(jnp.nan_to_num(rows, posinf=0.0, neginf=0.0) for rows in fitted))
 
 
-def _regress(x: Array, target: Array) -> Surrogate:
+def _regress(x: Array, target: Array) -> tuple[Array, Array, Array, Array]:
     n, m = x.shape
     centre, scale = x.mean(1), x.std(1)
     moves = scale > 1e-5 * jnp.abs(centre)
@@ -65,4 +66,4 @@ def _regress(x: Array, target: Array) -> Surrogate:
     ridge = jnp.diag(1e-4 * jnp.diagonal(gram) + 1e-6)
     found = jnp.linalg.solve(gram + ridge, matmul(features, target - target.mean()) / m)
     half = jnp.zeros((n, n)).at[i, j].set(found[n:])
-    return Surrogate(centre, scale, found[:n] / scale, (half + half.T) / scale[:, None] / scale[None, :])
+    return centre, scale, found[:n] / scale, (half + half.T) / scale[:, None] / scale[None, :]

@@ -24,7 +24,7 @@ from jaxlc.numerics.xla import stored
 from jaxlc.simulation.noise import free_noise, normals, starts
 from jaxlc.simulation.scheme import Scheme, discretise
 
-MARTINGALES = 5
+MARTINGALES = 6
 
 
 class Path(NamedTuple):
@@ -164,7 +164,7 @@ def _covariance(problem: Problem, t: Array, dt: Array, step: _Step, x: Array, a:
 
 def _martingales(policy: Policy, surrogate: Surrogate, t: Array, mean: Array, noise: Array, covariance: Array) -> Array:
     """Increments [MARTINGALES, m], of which some combination is close to what `noise` adds to the cost to go."""
-    centre, scale, slope, curvature = surrogate
+    centre, scale, slope, curvature, size = surrogate
     offset = mean - centre[:, None]
     first = stored(inner(slope[:, None] + apply(curvature, offset), noise))
     second = stored(inner(noise, apply(curvature, noise)) - (curvature[..., None] * covariance).sum((0, 1)))
@@ -172,4 +172,6 @@ def _martingales(policy: Policy, surrogate: Surrogate, t: Array, mean: Array, no
     far = 1 - 1 / (1 + inner(standard, standard) / (4 * len(mean)))
     plan = policy.plan if isinstance(policy, Dithered) else policy
     planned = inner(plan.costate(t, mean), noise) if isinstance(plan, Plan) else first * far**2
-    return jnp.stack([planned, first, second, first * far, second * far])
+    # A fast closed loop forgets its state within a segment, which leaves the surrogate little to fit.
+    plain = inner(noise, noise / scale[:, None] ** 2) - (jnp.diagonal(covariance).T / scale[:, None] ** 2).sum(0)
+    return jnp.stack([planned, first, second, first * far, second * far, size * plain])

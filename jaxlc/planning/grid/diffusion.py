@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxlc.numerics.dense import matmul
-from jaxlc.numerics.xla import stored
+from jaxlc.numerics.xla import fresh, stored
 from jaxlc.planning.grid.mesh import Mesh
 
 
@@ -26,7 +26,7 @@ def _modes(mesh: Mesh) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def _averaged(mesh: Mesh, axis: int, table: Array, variance: Array) -> Array:
     """The table's mean along an axis, over the time in which a diffusion builds up `variance`."""
-    values, vectors, inverse = _modes(mesh)
+    values, vectors, inverse = fresh(*_modes(mesh))
     exponent = jnp.minimum(variance * values, -1e-10)
     matrix = matmul(vectors * stored(jnp.expm1(exponent) / exponent)[None, :], inverse)
     # Rounding error must not carry anything over from far nodes, where a table can be vastly larger.
@@ -40,7 +40,8 @@ def _curvature(mesh: Mesh, axis: int, table: Array) -> Array:
 
 
 def _mixed(mesh: Mesh, i: int, j: int, table: Array) -> Array:
-    return mesh.difference(j, mesh.difference(i, table, mesh.derivative(1)), mesh.derivative(1))
+    slope = mesh.derivative(1, reach=2)
+    return mesh.difference(j, mesh.difference(i, table, slope), slope)
 
 
 def diffuse(mesh: Mesh, table: Array, covariance: Array, correlated: bool) -> Array:

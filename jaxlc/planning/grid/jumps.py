@@ -87,8 +87,8 @@ def _gauss_rule(values: Array, probs: Array, points: int) -> tuple[Array, Array]
     The rule is Gauss's for polynomials divided by a power of 1 + (value / scale)^2. That leaves it exact for
     parabolas, the fastest that a table grows, and keeps heavy tails from pulling every node outwards.
     """
-    second, third = ((probs * jnp.abs(values) ** power).sum() for power in (2, 3))
-    scale = jnp.where(third > 0, third / jnp.where(third > 0, second, 1.0), 1.0)
+    first, second = ((probs * jnp.abs(values) ** power).sum() for power in (1, 2))
+    scale = jnp.where(second > 0, second / jnp.where(second > 0, first, 1.0), 1.0)
     x = values / scale
     start = (1 + x**2 / points) ** (1 - points // 2)
 

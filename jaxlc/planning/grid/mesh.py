@@ -55,7 +55,7 @@ class Mesh:
 
     def derivative(self, order: int, reach: int = 1) -> np.ndarray:
         """The matrix [size, size] of a first or second derivative along an axis, from `reach` nodes on each side."""
-        return _derivative(self, order, reach)
+        return _derivative(self, order, reach).copy()
 
     @property
     def slopes(self) -> tuple[np.ndarray, np.ndarray]:

@@ -44,7 +44,7 @@ class Slices(NamedTuple):
     """A sweep's record. Y is at the frame's times; the rest describe its slices. All is in the grid's coordinates."""
 
     Y: Array  # [slices + 1, n, nodes]
-    velocity: Array  # [slices, n, nodes]
+    velocity: Array  # [slices, n, nodes], on average over the noise
     push: Array  # [slices, n], the action's part in the velocity at the centre
     covariance: Array  # [slices, n, n], of the diffusion
     steps: Array  # [slices]
@@ -67,6 +67,7 @@ def sweep(problem: Problem, mesh: Mesh, frame: Frame, noise: Noise, pace: Pace, 
     """The fields at time 0, with V only if `valued`, and the record of every slice."""
     dynamics, z, weights = problem.dynamics, jnp.asarray(mesh.nodes), jnp.asarray(mesh.weights)
     sigma = dynamics.sigma if isinstance(dynamics.sigma, ControlledDiffusion) else None
+    compensator = jnp.zeros(mesh.n) if noise.jumps is None else noise.jumps.drift
 
     def covariance(t: Array) -> Array:
         return frame.standard(dynamics.diffusion_covariance(t) + noise.covariance)
@@ -101,7 +102,7 @@ def sweep(problem: Problem, mesh: Mesh, frame: Frame, noise: Noise, pace: Pace, 
     def cross(state: _State, piece: tuple[Array, Array, Array, Array]) -> tuple[_State, Slices]:
         start, end, first, last = piece
         course = (last - first) / jnp.where(end > start, end - start, 1.0)
-        current = -apply(frame.inverse, course[:, None])[:, 0] - (0.0 if noise.jumps is None else noise.jumps.drift)
+        current = -apply(frame.inverse, course[:, None])[:, 0] - compensator
 
         def step(carry: tuple[_State, Array, Array, Array]) -> tuple[_State, Array, Array, Array]:
             state, left, taken, kept = carry
@@ -125,7 +126,9 @@ def sweep(problem: Problem, mesh: Mesh, frame: Frame, noise: Noise, pace: Pace, 
         motion, diffusion = state.motion, covariance(start)
         if sigma is not None:
             diffusion += matmul(chosen(start, first, motion.action), weights)
-        return state, Slices(kept, motion.velocity, motion.push[:, z.shape[1] // 2], diffusion, taken)
+        return state, Slices(
+            kept, motion.velocity + compensator[:, None], motion.push[:, z.shape[1] // 2], diffusion, taken
+        )
 
     V, pull_back = jax.vjp(lambda z: problem.cost.final(problem.horizon, frame.states(frame.centres[-1], z)), z)
     idle = jnp.zeros((problem.k, z.shape[1]))
