@@ -33,6 +33,7 @@ from jaxlc.model.running import reads, running_value
 from jaxlc.model.solvers import descend
 from jaxlc.numerics.dense import matmul
 from jaxlc.numerics.random import Stream, counters
+from jaxlc.numerics.xla import entry
 from jaxlc.simulation.rollout import Tile, rollout
 from jaxlc.simulation.scheme import discretise
 
@@ -50,7 +51,7 @@ class Duality(NamedTuple):
     convex: Array
 
 
-@functools.partial(jax.jit, static_argnames="episodes")
+@functools.partial(entry, static=("episodes",))
 def duality(problem: Problem, policy: Policy | None, guide: Plan, key: Array, episodes: int) -> Duality:
     """The bound for a bound `policy`, or for the guide itself, from at least this many episodes."""
     problem, stream, size = replace(problem, scheme="euler"), Stream.of(key), min(episodes, _TILE)
@@ -150,6 +151,8 @@ class _Relaxed(NamedTuple):
             x = self.states(a)
             return self.total(x, a) - self.problem.dt * jax.vmap(regret)(self.times, x[:-1], a, self.gradient(a)).sum(0)
 
+        if penalty_terms(self.problem.cost).divergences:  # their Euclidean prox would cost far more than all the rest
+            return from_tangent(self.tile.a)
         return jnp.fmax(*lax.map(from_tangent, jnp.stack([self.tile.a, self._improved()])))
 
     def _improved(self) -> Array:

@@ -20,7 +20,6 @@ from jaxlc.model.policies import Plan, Policy, as_policy
 from jaxlc.model.problem import Problem, require_problem
 from jaxlc.model.running import reads
 from jaxlc.numerics.random import key_or_default
-from jaxlc.numerics.xla import fresh
 from jaxlc.planning.dispatch import plan
 from jaxlc.planning.planner import Planner
 
@@ -56,7 +55,7 @@ def certify(
     policy = as_policy(policy, problem)
     own = planner is None and isinstance(policy, Plan) and _same(policy.problem, problem)
     guide = policy if own and isinstance(policy, Plan) else plan(problem, planner)
-    bound, slack, convex = duality(*fresh(problem, None if own else policy, guide, key), episodes)
+    bound, slack, convex = duality(problem, None if own else policy, guide, key, episodes=episodes)
     if check.known(convex) and not convex:
         raise ValueError("certify needs running to be convex in (x, a) jointly, and terminal in x, but one is not")
     if own:

@@ -32,7 +32,9 @@ def scalar_problem(A=0.8, N=0.0):
 def test_the_bound_holds_for_any_guide_and_is_tight_for_the_right_one(gain, N):
     problem, gap = scalar_problem(N=N), euler_cost(gain, n=N) - euler_cost(None, n=N)
     policy = lc.AffinePolicy(gain).bound(problem)
-    right, wrong = (duality(problem, policy, lc.plan(scalar_problem(A, N)), KEY, 4096).bound for A in (0.8, -1.0))
+    right, wrong = (
+        duality(problem, policy, lc.plan(scalar_problem(A, N)), KEY, episodes=4096).bound for A in (0.8, -1.0)
+    )
     assert gap <= right.mean + 3 * right.stderr
     assert right.mean - 3 * right.stderr <= gap + 0.01 * euler_cost(None, n=N)
     assert gap <= wrong.mean + 3 * wrong.stderr

@@ -114,7 +114,7 @@ class TestAgainstCvxpy:
         check_every_curvature(name)
 
     @pytest.mark.slow
-    @pytest.mark.parametrize("name", SUMS + RARE)
+    @pytest.mark.parametrize("name", RARE + SUMS)
     def test_every_sum(self, name, precision):
         check_every_curvature(name)
 

@@ -128,9 +128,13 @@ def _water_level(height: Array, d: Array, volume: float, leak: float, rate: Arra
     return largest((total(counted * height[:, None])[0] - volume) / (rate * total(counted)[0] + leak))
 
 
-def _softmax(entropies: tuple[Divergence, ...], price: Array) -> Array:
+def _logits(entropies: tuple[Divergence, ...], price: Array) -> Array:
     at_one = sum(entropy.slope(jnp.zeros((len(price), 1))) for entropy in entropies)
-    logits = -(price + at_one) / sum(entropy.weight for entropy in entropies)
+    return -(price + at_one) / sum(entropy.weight for entropy in entropies)
+
+
+def _softmax(entropies: tuple[Divergence, ...], price: Array) -> Array:
+    logits = _logits(entropies, price)
     weights = jnp.exp(logits - lax.stop_gradient(largest(logits)))
     return weights / total(weights)
 
@@ -166,14 +170,30 @@ def _coordinates(divergences: tuple[Divergence, ...], price: Array, d: Array | N
     steepest, *others = sorted(divergences, key=lambda divergence: -divergence.power)
     if d is None and not others:
         return jnp.exp(jnp.minimum(steepest.log_action(-price), 1.0))
+    if not steepest.power:
+        return _entropic(divergences, price, 0.0 if d is None else d)
 
     def rest(log_a: Array) -> Array:
         return price + (0 if d is None else d * jnp.exp(log_a)) + sum(divergence.slope(log_a) for divergence in others)
 
     low = jnp.minimum(steepest.log_action(-rest(jnp.ones_like(price))), 1.0)
     high = jnp.minimum(steepest.log_action(-rest(low)), 1.0)
-    log_a = root(lambda u: (rest(u) + steepest.slope(u)) / steepest.weight, low, high, low if steepest.power else high)
-    return jnp.exp(log_a)
+    scale = lax.stop_gradient(steepest.weight + jnp.abs(price))
+    return jnp.exp(root(lambda u: (rest(u) + steepest.slope(u)) / scale, low, high, low))
+
+
+def _entropic(entropies: tuple[Divergence, ...], price: Array, d: Array | float) -> Array:
+    """`_coordinates` for entropies: Wright's omega function, by Halley's method from a start within 0.4 of ln a."""
+    weight = sum(entropy.weight for entropy in entropies)
+    free, stiffness = _logits(entropies, price), jnp.maximum(d / weight, 1e-30)  # ln a + stiffness a = free
+    argument = free + jnp.log(stiffness)
+    log_a = lax.stop_gradient(jnp.where(argument < -3, free, jnp.log(jnp.logaddexp(argument, 0.0) / stiffness)))
+    for _ in range(2 if price.dtype == jnp.float32 else 3):
+        log_a = jnp.minimum(log_a, 1.0)
+        bend = stiffness * jnp.exp(log_a)
+        excess = log_a + bend - free
+        log_a -= excess / (1 + bend - excess * bend / (2 + 2 * bend))
+    return jnp.exp(jnp.minimum(log_a, 1.0))
 
 
 def _summing_to_one(action: Map, level: Array) -> Array:

@@ -80,13 +80,18 @@ class NeuralPlanner(Planner):
                 raise ValueError("previous must be a NeuralPlanner's plan, with the same states, steps and width")
             start = previous.frame, previous.network
 
-        def trained(problem: Problem, start: tuple[Frame, Network], rate: Array, stream: Stream) -> tuple[Any, ...]:
-            slopes, budget = affine_slopes(problem), Budget(self.rounds, self.warm_rounds, self.episodes, rate)
-            return slopes, *train(problem, slopes, *start, budget, stream)
+        def trained() -> tuple[Array, Frame, Network]:
+            model = replace(problem, steps=steps, scheme="euler")
+            slopes, budget = (
+                affine_slopes(model),
+                Budget(self.rounds, self.warm_rounds, self.episodes, self.learning_rate),
+            )
+            return slopes, *train(model, slopes, *start, budget, stream.branch(0))
 
         # J* has no first-order dependence on the policy, so holding that fixed gives `value` the right derivative.
-        arguments = replace(problem, steps=steps, scheme="euler"), start, self.learning_rate, stream.branch(0)
-        plan = NeuralPlan(problem, jnp.zeros(()), *one_by_one(trained, *lax.stop_gradient(arguments)))
+        arrays, program = eqx.partition(eqx.filter_closure_convert(trained), eqx.is_array)
+        parts = one_by_one(lambda arrays: eqx.combine(arrays, program)(), lax.stop_gradient(arrays))
+        plan = NeuralPlan(problem, jnp.zeros(()), *parts)
         return replace(plan, value=sampled_cost(problem, plan, jnp.stack(stream.branch(1))).mean)
 
 

@@ -129,9 +129,9 @@ def _fit(
         weight = jnp.where(sound, 1 / (1 + jnp.mean(Y * Y, axis=0, keepdims=True) / 4), 0.0)
         weight /= jnp.maximum(1.0, jnp.sqrt(weight * jnp.mean(step * step, axis=0, keepdims=True)) / 2)
         output, pullback = jax.vjp(lambda network: network(clock, z), carry[0])
-        direction, adam = _ADAM.update(
-            pullback(weight * (output - network(clock, z) - step) / (_BATCH * n))[0], carry[1]
-        )
+        (gradient,) = pullback(weight * (output - network(clock, z) - step) / (_BATCH * n))
+        with jax.numpy_dtype_promotion("standard"):  # optax raises a float to its integer count
+            direction, adam = _ADAM.update(gradient, carry[1])
         return (jax.tree.map(lambda w, d: w - rate.astype(w.dtype) * d, carry[0], direction), adam), None
 
     return lax.scan(update, (network, adam), picks)[0]
