@@ -15,6 +15,7 @@ from jaxlc.model import validation as check
 from jaxlc.model.policies import Policy, as_policy
 from jaxlc.model.problem import Problem, require_problem
 from jaxlc.model.quadratic import tabulated
+from jaxlc.numerics.batching import lanewise
 from jaxlc.numerics.dense import matmul
 from jaxlc.numerics.doubling import linear_flow
 from jaxlc.numerics.mesh import Mesh
@@ -144,9 +145,12 @@ def _closed_loop(problem: Problem, policy: Policy) -> tuple[Array, ...]:
     def halves(values: Array) -> Array:
         values = jnp.broadcast_to(values, (len(times), *values.shape[1:]))[triples]
         mixed = lengths * (values[:, None] * np.array(HALVES)[None, :, :, None, None]).sum(2)
-        return jnp.moveaxis(mixed.reshape(-1, *values.shape[2:]), 0, -1)
+        return mixed.reshape(-1, *values.shape[2:])
+
+    def flow(drift: Array, noise: Array) -> tuple[Array, Array]:
+        found = linear_flow(drift, noise, jnp.zeros_like(noise), smooth=False)
+        return found.change, found.covariance[:-1, :-1]
 
     drift, noise = halves(form.A + matmul(form.B, K)), halves(form.C)
-    flow = linear_flow(drift, noise, jnp.zeros_like(noise), smooth=False)
-    change, noise = jnp.moveaxis(flow.change, -1, 0), jnp.moveaxis(flow.covariance[:-1, :-1], -1, 0)
+    change, noise = jax.vmap(lambda *parts: lanewise(flow, *parts, size=problem.n + 1))(drift, noise)
     return change, noise, K[::2], *problem.start_moments()

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -15,7 +14,7 @@ from jaxlc.model import validation as check
 from jaxlc.model.policies import Policy, as_policy
 from jaxlc.model.problem import Problem, require_problem
 from jaxlc.numerics.random import key_or_default
-from jaxlc.numerics.xla import fresh
+from jaxlc.numerics.xla import entry, fresh
 
 
 def evaluate(
@@ -46,7 +45,7 @@ def evaluate(
     return sampled_cost(problem, policy, key, episodes)
 
 
-@jax.jit
+@entry
 def _exact(problem: Problem, policy: Policy) -> Estimate:
     cost = affine_cost(problem, policy.feedback)
     return Estimate(jnp.where(jnp.isnan(cost), jnp.inf, cost), jnp.zeros(()))

@@ -22,7 +22,7 @@ from jaxlc.model.policies import Dithered, Plan, Policy
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.lanes import solve_one
 from jaxlc.numerics.random import key_or_default
-from jaxlc.numerics.xla import fresh
+from jaxlc.numerics.xla import entry
 from jaxlc.planning.dispatch import checked_planner, default_planner
 from jaxlc.planning.planner import Planner
 from jaxlc.simulation.scheme import Scheme, discretise
@@ -86,11 +86,11 @@ class Learner(eqx.Module):
     def init(self, problem: Problem) -> State:
         """The state before any episode. The problem's own A and B give only their shapes."""
         self.check(problem)
-        return _init(*fresh(self, problem))
+        return _init(self, problem)
 
     def policy(self, state: State, key: Array | None = None) -> Policy:
         """The policy to play in the next phase."""
-        return _policy(*fresh(self), state, key_or_default(key))
+        return _policy(self, state, key_or_default(key))
 
     def update(self, state: State, paths: Any, policy: Policy | None = None) -> State:
         """The state after a phase's episodes, observed on the problem's grid.
@@ -115,7 +115,7 @@ class Learner(eqx.Module):
             and not np.allclose(np.diff(t), float(problem.dt), rtol=0.02, atol=0)
         ):
             raise ValueError(f"paths.t must advance by the problem's step, {float(problem.dt):g}")
-        state = _update(*fresh(self), state, x, a, policy)
+        state = _update(self, state, x, a, policy)
         if check.known(state) and not np.isfinite(state.pooled.cross).all():
             raise ValueError("paths.x and paths.a must be finite, and small enough to square")
         return state
@@ -155,7 +155,7 @@ def _observed(paths: Any) -> list[tuple[str, Any]]:
     return [("paths.x", paths.x), ("paths.a", paths.a)]
 
 
-@jax.jit
+@entry
 def _init(learner: Learner, problem: Problem) -> State:
     model = learner._model(problem)
     p = problem.n + problem.k + learner.estimator.extra_regressors
@@ -171,7 +171,7 @@ def _init(learner: Learner, problem: Problem) -> State:
     )
 
 
-@jax.jit
+@entry
 def _policy(learner: Learner, state: State, key: Array) -> Policy:
     problem, n = state.problem, state.problem.n
     planner = learner.planner_for(problem).for_learning()
@@ -182,7 +182,7 @@ def _policy(learner: Learner, state: State, key: Array) -> Policy:
     return learner.exploration.policy(state, plan, learner.estimator.penalty(state), key)
 
 
-@jax.jit
+@entry
 def _update(learner: Learner, state: State, x: Array, a: Array, played: Policy | None) -> State:
     model = discretise(state.problem)
     z, residual = residuals(model, *(jnp.moveaxis(values.astype(float), 0, -1) for values in (x, a)))

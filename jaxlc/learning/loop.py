@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, NamedTuple
 
 import chex
@@ -19,7 +18,7 @@ from jaxlc.learning.state import State
 from jaxlc.model.policies import as_policy
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.random import Stream, key_or_default
-from jaxlc.numerics.xla import fresh
+from jaxlc.numerics.xla import entry
 from jaxlc.simulation.scheme import discretise
 
 
@@ -44,7 +43,7 @@ def learn(
         record: the phases whose A and B to keep: "all", a list, or how many log-spaced ones (64 by default).
     """
     course = course_of(problem, learner, episodes, engine, record)
-    return run(*fresh(problem, learner), course, key_or_default(key))
+    return _learn(problem, learner, course=course, key=key_or_default(key))
 
 
 class _Carry(NamedTuple):
@@ -54,7 +53,6 @@ class _Carry(NamedTuple):
     kept: Array  # the recorded estimates, and a spare slot
 
 
-@functools.partial(jax.jit, static_argnames="course")
 def run(problem: Problem, learner: Learner, course: Course, key: Array, optimum: Optimum | None = None) -> Result:
     """`learn` for checked arguments. Runs of one problem can share their `optimum`."""
     n, k, phases = problem.n, problem.k, len(course.batches)
@@ -114,3 +112,6 @@ def run(problem: Problem, learner: Learner, course: Course, key: Array, optimum:
         stalled=(end.code == 0) & (end.idle >= sizes[0].sum() / 4) & (gap[-1] > floor),
         course=settled[-1],
     )
+
+
+_learn = entry(run, static=("course",))

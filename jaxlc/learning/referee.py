@@ -20,6 +20,7 @@ from jaxlc.numerics.dense import apply, matmul
 from jaxlc.numerics.lanes import solve_one
 from jaxlc.numerics.mesh import Mesh
 from jaxlc.numerics.random import Stream, key_or_default
+from jaxlc.numerics.xla import entry
 from jaxlc.planning.dispatch import default_planner
 from jaxlc.planning.lq import LQPlan, LQPlanner
 from jaxlc.simulation.collapsed_engine import collapsed_statistics
@@ -39,7 +40,7 @@ class Optimum(NamedTuple):
     floor: Array
 
 
-@jax.jit
+@entry
 def optimum_of(problem: Problem, learner: Learner) -> Optimum:
     """What gaps are measured against. It depends on no run's key, so a study needs it once."""
     planner, key = learner.planner_for(problem), key_or_default(None)
@@ -135,4 +136,5 @@ def _tile(problem: Problem, batches: tuple[int, ...]) -> int:
     """The tile that wastes least: a small one pays more for each step, and a large one pads the small phases."""
     sizes, largest = np.array(batches, np.int64), tile_size(problem, MAX_BATCH)
     tiles = [1 << power for power in range(largest.bit_length())]
-    return min(tiles, key=lambda tile: int((-(-sizes // tile)).sum()) * (tile + 48 / problem.n**0.5))
+    overhead = max(48 / problem.n**0.5, min(2 * problem.n, 96))  # what a tile costs besides its paths, in paths
+    return min(tiles, key=lambda tile: int((-(-sizes // tile)).sum()) * (tile + overhead))

@@ -19,7 +19,7 @@ from jaxlc.model.hamiltonian import best_action
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.dense import apply
 from jaxlc.numerics.random import Stream, counters
-from jaxlc.numerics.xla import fresh
+from jaxlc.numerics.xla import entry
 
 
 class Policy(eqx.Module):
@@ -51,10 +51,10 @@ class Policy(eqx.Module):
             raise ValueError(f"x must have shape (..., {self.states}), but has shape {x.shape}")
         if np.ndim(t):
             raise ValueError(f"t must be one time, but has shape {np.shape(t)}: use jax.vmap for several")
-        return _act_on_rows(*fresh(self, t, x))
+        return _act_on_rows(self, t, x)
 
 
-@jax.jit
+@entry
 def _act_on_rows(policy: Policy, t: Array, x: Array) -> Array:
     x = jnp.atleast_1d(x).astype(float)
     return policy.act(jnp.asarray(t, float), x.reshape(-1, x.shape[-1]).T).T.reshape(*x.shape[:-1], -1)

@@ -6,11 +6,13 @@ wrappers choose the layout instead, for any `vmap`, the caller's own included.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap, sequential_vmap
 
@@ -18,7 +20,7 @@ from jaxlc.numerics.xla import on_cpu
 
 T = TypeVar("T")
 LANE_SIZE = 32  # matrices larger than this go to BLAS one at a time
-_VECTOR = 16  # lanes come in multiples of the widest vector register
+_VECTOR_BYTES = 64  # of the widest vector register
 
 
 def one_by_one(kernel: Callable[..., T], *args: Any) -> T:
@@ -58,7 +60,8 @@ def lanewise(kernel: Callable[..., T], *args: Any, size: int, smooth: Callable[.
 
 def lanes_for(size: int) -> int:
     """How many matrices of this order a CPU should hold side by side, so that they stay in its cache."""
-    return 1 if size > LANE_SIZE else _VECTOR if size > 12 else 2 * _VECTOR if size > 6 else 4 * _VECTOR
+    vector = _VECTOR_BYTES // jnp.result_type(float).itemsize
+    return 1 if size > LANE_SIZE else vector if size > 12 else 2 * vector if size > 6 else 64
 
 
 def _in_blocks(run: Callable[..., Any], count: int, batched: Any, args: Any, size: int) -> Any:
@@ -69,8 +72,7 @@ def _in_blocks(run: Callable[..., Any], count: int, batched: Any, args: Any, siz
     width = count
     if on_cpu():
         width = max(1, lanes_for(size) // lanes) if count * 4 > size and count > 1 else 1
-        width = min(width, -(-count // _VECTOR) * _VECTOR)
-    blocks = -(-count // width)
+        width = min(width, 8 if count <= 8 else -(-count // 16) * 16)
 
     def block(parts: list[Array | None]) -> Any:
         def merge(whole: Array, part: Array | None) -> Array:
@@ -80,15 +82,38 @@ def _in_blocks(run: Callable[..., Any], count: int, batched: Any, args: Any, siz
         out = run(*jax.tree.unflatten(structure, list(map(merge, leaves, parts))))
         return jax.tree.map(lambda y: jnp.moveaxis(y.reshape(*y.shape[:-1], width, lanes), -2, 0), out)
 
-    def padded(x: Array) -> Array:
-        spare = blocks * width - count
-        return jnp.concatenate([x, jnp.broadcast_to(x[-1:], (spare, *x.shape[1:]))]) if spare else x
+    parts = [x if is_mapped else None for x, is_mapped in zip(leaves, mapped)]
+    if count > width:
+        return in_windows(lambda first: block(jax.tree.map(lambda x: _window(x, first, width), parts)), count, width)
 
-    parts = [padded(x) if is_mapped else None for x, is_mapped in zip(leaves, mapped)]
-    if blocks == 1:
-        return jax.tree.map(lambda y: y[:count], block(parts))
-    out = lax.map(block, jax.tree.map(lambda x: x.reshape(blocks, width, *x.shape[1:]), parts))
-    return jax.tree.map(lambda y: y.reshape(blocks * width, *y.shape[2:])[:count], out)
+    def padded(x: Array) -> Array:
+        return jnp.concatenate([x, jnp.broadcast_to(x[-1:], (width - count, *x.shape[1:]))])
+
+    return jax.tree.map(lambda y: y[:count], block(jax.tree.map(padded, parts) if count < width else parts))
+
+
+def _window(x: Array, first: Array, width: int) -> Array:
+    return lax.dynamic_slice_in_dim(x, first, width, allow_negative_indices=False)
+
+
+def in_windows(rows: Callable[[Array], T], count: int, width: int) -> T:
+    """`count` rows, of which `rows(first)` gives `width`. The last window overlaps, so nothing is padded or copied."""
+    rows = jax.jit(rows)
+
+    def fill(out: T, first: Array) -> tuple[T, None]:
+        put = functools.partial(
+            lax.dynamic_update_slice_in_dim, start_index=first, axis=0, allow_negative_indices=False
+        )
+        return jax.tree.map(put, out, rows(first)), None
+
+    firsts = windows(count, width)
+    empty = jax.tree.map(lambda y: jnp.zeros((count, *y.shape[1:]), y.dtype), rows.eval_shape(firsts[0]))
+    return lax.scan(fill, empty, firsts)[0]
+
+
+def windows(count: int, width: int) -> np.ndarray:
+    """Where windows of this `width` start, so that they cover `count` rows."""
+    return np.minimum(np.arange(0, count, width), count - width).astype(np.int32)
 
 
 def repeat(times: Array, body: Callable[[Array, T], T], carry: T, bound: int | None) -> T:

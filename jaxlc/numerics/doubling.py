@@ -14,10 +14,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlc.numerics.batching import repeat
-from jaxlc.numerics.lanes import diagonal, eye, fold, norm, product, solve, transpose
+from jaxlc.numerics.lanes import WRITTEN_OUT, diagonal, eye, fold, norm, product, solve, transpose
 from jaxlc.numerics.xla import stored
 
 MAX_DOUBLINGS = 80
+_SQUARINGS = 5
 
 
 def _doublings(rate: Array, least: int = 0) -> tuple[Array, Array]:
@@ -84,7 +85,7 @@ def riccati_flows(A: Array, S: Array, Q: Array, depth: int, *, smooth: bool) -> 
     def double(j: Array, flows: Array) -> Array:
         D, G, H = flow = lax.dynamic_index_in_dim(flows, jnp.minimum(j + 1, depth), keepdims=False)
         GH = stored(product(G, H))
-        solved = _solve_closed(GH, H, jnp.concatenate([D - GH, G], axis=1))
+        solved = _solve_closed(GH, H, jnp.concatenate([D - GH, G], axis=1), smooth)
         Y, Z = solved[:, :n], solved[:, n:]
         Z, V = stored(Z + product(D, Z)), stored(H + product(H, Y))
         doubled = [D + Y + product(D, Y), G + Z + product(Z, transpose(D)), H + V + product(transpose(D), V)]
@@ -95,18 +96,41 @@ def riccati_flows(A: Array, S: Array, Q: Array, depth: int, *, smooth: bool) -> 
     return repeat(count.max(), double, flows, MAX_DOUBLINGS if smooth else None)
 
 
-def riccati_step(flow: Array, P: Array) -> Array:
+def riccati_step(flow: Array, P: Array, *, smooth: bool) -> Array:
     """P after one of `riccati_flows`. A gentle step is added as an increment, which rounds least."""
     D, G, H = flow
     GP = stored(product(G, P))
-    gentle = (fold(lax.max, diagonal(jnp.abs(GP) + jnp.abs(D)), -3) < 0.25).astype(P.dtype)
-    PY = stored(product(P, _solve_closed(GP, P, D + (1 - gentle) * eye(GP) - gentle * GP)))
-    return gentle * P + (H + PY + product(transpose(D), gentle * P + PY))
+    gentle = stored((fold(lax.max, diagonal(jnp.abs(GP) + jnp.abs(D)), -3) < 0.25).astype(P.dtype))
+    PY = stored(product(P, _solve_closed(GP, P, D + (1 - gentle) * eye(GP) - gentle * GP, smooth)))
+    return gentle * P + (H + PY + product(transpose(D), stored(gentle * P + PY)))
 
 
-def _solve_closed(GP: Array, P: Array, right: Array) -> Array:
-    """(I + G P)^-1 right. Rows are scaled by about sqrt(P_ii), so that the states' units do not sway the pivots."""
-    size = jnp.clip(lax.stop_gradient(diagonal(P)), 1e-30, 1e30).astype(jnp.float32)
-    exponent = (lax.bitcast_convert_type(size, jnp.int32) >> 24) + 64
-    scale = lax.bitcast_convert_type(exponent << 23, jnp.float32).astype(P.dtype)
-    return solve(scale * (eye(GP) + GP), scale * right)
+def _solve_closed(X: Array, P: Array, right: Array, smooth: bool) -> Array:
+    """(I + X)^-1 right for X = G P, whose eigenvalues are real and not negative.
+
+    Where they are small, (I - X)(I + X^2)(I + X^4)... takes a few products, which are far quicker than elimination.
+    """
+
+    def by_elimination() -> Array:
+        # Rows are scaled by about sqrt(P_ii), so that the states' units do not sway the pivots.
+        size = jnp.clip(lax.stop_gradient(diagonal(P)), 1e-30, 1e30).astype(jnp.float32)
+        exponent = (lax.bitcast_convert_type(size, jnp.int32) >> 24) + 64
+        scale = lax.bitcast_convert_type(exponent << 23, jnp.float32).astype(P.dtype)
+        return stored(solve(scale * (eye(X) + X), scale * right))
+
+    if smooth or len(X) <= WRITTEN_OUT:
+        return by_elimination()
+
+    def unsettled(power: Array) -> Array:
+        """Whether the factors after this power's still count. Its trace bounds its eigenvalues."""
+        return ~(fold(lax.add, diagonal(power), -3) ** 2 <= max(jnp.finfo(X.dtype).eps, 1e-14))
+
+    def square(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        count, power, Y, active = carry
+        power = stored(product(power, power))
+        return count + 1, power, jnp.where(active, stored(Y + product(power, Y)), Y), active & unsettled(power)
+
+    right = stored(right)
+    first = jnp.int32(0), X, right - product(X, right), unsettled(X)
+    _, _, Y, rough = lax.while_loop(lambda carry: (carry[0] < _SQUARINGS) & carry[3].any(), square, first)
+    return lax.cond(rough.any(), lambda: jnp.where(rough, by_elimination(), Y), lambda: Y)

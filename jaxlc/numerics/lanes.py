@@ -18,7 +18,7 @@ from jaxlc.numerics.batching import lanewise
 from jaxlc.numerics.dense import UNROLLED, matmul
 from jaxlc.numerics.xla import stored
 
-_WRITTEN_OUT = 4  # up to this order, a factorisation's loop over columns is unrolled
+WRITTEN_OUT = 4  # up to this order, a factorisation's loop over columns is unrolled
 
 
 def transpose(a: Array) -> Array:
@@ -54,7 +54,7 @@ def product(a: Array, b: Array) -> Array:
 def fold(combine: Callable[[Array, Array], Array], a: Array, axis: int) -> Array:
     """Reduce the rows (axis -3) or columns (-2) by `lax.add` or `lax.max`, keeping the axis, in a form that fuses."""
     if a.shape[-1] == 1 and a.shape[axis] > UNROLLED:
-        return (jnp.sum if combine is lax.add else jnp.max)(a, axis, keepdims=True)
+        return (jnp.sum if combine is lax.add else jnp.max)(stored(a[..., 0]), axis + 1, keepdims=True)[..., None]
     return functools.reduce(combine, (_cut(a, i, axis) for i in range(a.shape[axis])))
 
 
@@ -75,7 +75,7 @@ def _at(a: Array, index: Array | int, axis: int) -> Array:
 
 
 def _over_columns(body: Callable[[Array, Any], Array], a: Array, n: int) -> Array:
-    if n <= _WRITTEN_OUT:
+    if n <= WRITTEN_OUT:
         return functools.reduce(lambda a, c: stored(body(a, c)), range(n), a)
     return lax.scan(lambda a, c: (body(a, c), None), a, np.arange(n, dtype=np.int32))[0]
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.extend.core import get_opaque_trace_state
 
 T = TypeVar("T")
 _BEFORE_0_11 = jax.__version_info__ < (0, 11)
@@ -38,8 +41,38 @@ def fresh(*args: Any) -> tuple[Any, ...]:
     return jax.tree.map(lambda leaf: leaf.view() if isinstance(leaf, np.ndarray) else leaf, args)
 
 
+def apart(array: Array) -> Array:
+    """`array`, written to a buffer of its own. Before JAX 0.11, a kernel that overwrites its input is not vectorised."""
+    return jnp.flip(stored(jnp.flip(array, 0)), 0) if _BEFORE_0_11 and on_cpu() else array
+
+
 def compiler_options() -> dict[str, Any] | None:
-    """Options for a program that jaxlc compiles itself: full-width vectors, and a quicker compilation."""
+    """Options for a program that jaxlc compiles itself: full-width vectors, and a compilation half as long."""
     if not on_cpu():
         return None
-    return {"xla_cpu_prefer_vector_width": 512} | ({"xla_cpu_use_fusion_emitters": False} if _BEFORE_0_11 else {})
+    options = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
+    return options | {"xla_cpu_use_fusion_emitters": False} if _BEFORE_0_11 else options
+
+
+with jax.core.eval_context():
+    _UNTRACED = get_opaque_trace_state()
+
+
+def is_traced() -> bool:
+    """Whether the caller is inside `jit`, `vmap`, `grad` or the like."""
+    return get_opaque_trace_state() != _UNTRACED
+
+
+def entry(function: Callable[..., T], static: tuple[str, ...] = ()) -> Callable[..., T]:
+    """`jax.jit` for the kernel of a public function. The `static` arguments must be passed by name.
+
+    Called from ordinary code it compiles with `compiler_options`, which JAX allows only on the outermost `jit`.
+    """
+    nested = jax.jit(function, static_argnames=static)
+    outermost = functools.cache(lambda: jax.jit(function, static_argnames=static, compiler_options=compiler_options()))
+
+    @functools.wraps(function)
+    def call(*args: Any, **named: Any) -> T:
+        return nested(*fresh(*args), **named) if is_traced() else outermost()(*args, **named)
+
+    return call

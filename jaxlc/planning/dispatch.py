@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import jax
 from jax import Array
 
 from jaxlc.model.convexity import require_convex
 from jaxlc.model.policies import Plan
 from jaxlc.model.problem import Problem, require_problem
 from jaxlc.numerics.random import key_or_default
-from jaxlc.numerics.xla import fresh
+from jaxlc.numerics.xla import entry
 from jaxlc.planning.lq import LQPlanner
 from jaxlc.planning.planner import Planner
 from jaxlc.planning.riccati_equation import finite_or_stiff
@@ -25,10 +24,10 @@ def plan(problem: Problem, planner: Planner | None = None, key: Array | None = N
     """
     chosen, key = checked_planner(problem, planner), key_or_default(key)
     if not isinstance(chosen, LQPlanner):
-        return _solve(*fresh(chosen, problem, key))
+        return _solve(chosen, problem, key)
     implicit = LQPlanner(stiff=True, lean=chosen.lean)
     return finite_or_stiff(
-        lambda stiff: _solve(implicit if stiff else chosen, *fresh(problem, key)), problem, lambda p: p.value
+        lambda stiff: _solve(implicit if stiff else chosen, problem, key), problem, lambda p: p.value
     )
 
 
@@ -56,6 +55,6 @@ def checked_planner(problem: Problem, planner: Planner | None) -> Planner:
     return planner
 
 
-@jax.jit
+@entry
 def _solve(planner: Planner, problem: Problem, key: Array) -> Plan:
     return planner.solve(problem, key)

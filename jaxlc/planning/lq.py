@@ -8,6 +8,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlc.model.functions import replace
 from jaxlc.model.policies import AffinePolicy, Plan, interpolate
 from jaxlc.model.problem import Problem
 from jaxlc.model.quadratic import start_moment, tabulated
@@ -45,7 +46,7 @@ class LQPlan(Plan):
 
     @property
     def feedback(self) -> AffinePolicy:
-        return AffinePolicy(self.K, self.offset, self.times)
+        return replace(AffinePolicy(self.K, self.offset), times=self.times)  # unchecked: the last may round alike
 
     def costate(self, t: Array, x: Array) -> Array:
         return self._affine(interpolate(self.times, self.P, t)[: len(x)], x)

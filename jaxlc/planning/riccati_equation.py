@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,12 +19,13 @@ from jaxlc.model.dynamics import Dynamics
 from jaxlc.model.functions import replace, varies
 from jaxlc.model.problem import Problem
 from jaxlc.model.quadratic import Quadratic, homogeneous, terminal_weight
-from jaxlc.numerics.batching import lanewise
+from jaxlc.numerics.batching import lanes_for, lanewise
 from jaxlc.numerics.dense import matmul
 from jaxlc.numerics.doubling import riccati_flows, riccati_step
 from jaxlc.numerics.lanes import product, solve_one, transpose
 from jaxlc.numerics.mesh import Mesh
-from jaxlc.numerics.xla import stored
+from jaxlc.numerics.threads import in_pieces
+from jaxlc.numerics.xla import entry, stored
 
 T = TypeVar("T")
 _MAX_SOLVER_STEPS = 2**16
@@ -46,7 +48,7 @@ def riccati(
     if not batched:
         problem = Problem(Dynamics(A, B), Cost(Q, R, G, N), horizon, steps=steps)
         require_convex(problem)
-        return finite_or_stiff(lambda stiff: _solutions(problem, {}, stiff), problem, lambda P: P[..., 0, :, :])
+        return finite_or_stiff(lambda stiff: _solutions(problem, {}, stiff=stiff), problem, lambda P: np.asarray(P)[0])
     try:
         shape = np.broadcast_shapes(*(value.shape[:-2] for value in batched.values()))
     except ValueError:
@@ -59,9 +61,20 @@ def riccati(
     problem = Problem(Dynamics(first.pop("A"), first.pop("B")), Cost(**first), horizon, steps=steps)
     require_convex(problem)
     batch = {
-        name: check.library(value).broadcast_to(value, shape + value.shape[-2:]) for name, value in batched.items()
+        name: check.library(value).broadcast_to(value, shape + value.shape[-2:]).reshape(-1, *value.shape[-2:])
+        for name, value in batched.items()
     }
-    return finite_or_stiff(lambda stiff: _solutions(problem, batch, stiff), problem, lambda P: P[..., 0, :, :])
+
+    def solve(stiff: bool) -> Array:
+        def rows(first: Any, width: int) -> Array:
+            return _solutions(
+                problem, {name: value[first : first + width] for name, value in batch.items()}, stiff=stiff
+            )
+
+        return in_pieces(rows, math.prod(shape), (problem.steps + 1) * problem.n**2, lanes_for(problem.n))
+
+    P = finite_or_stiff(solve, problem, lambda P: np.asarray(P)[:, 0])
+    return P if len(shape) == 1 else P.reshape(*shape, *P.shape[1:])
 
 
 def _rank(value: Any) -> int:
@@ -69,28 +82,25 @@ def _rank(value: Any) -> int:
     return 1 + _rank(value[0]) if isinstance(value, list | tuple) and value else getattr(value, "ndim", 0)
 
 
-def finite_or_stiff(solve: Callable[[bool], T], problem: Problem, witness: Callable[[T], Array]) -> T:
+def finite_or_stiff(solve: Callable[[bool], T], problem: Problem, witness: Callable[[T], Any]) -> T:
     """`solve(stiff=False)`; then, if the result is known to have failed, the implicit solver; then an error."""
     for stiff in (False, True) if varies(problem) else (False,):
         result = solve(stiff)
-        if not check.known(result) or np.isfinite(witness(jax.device_get(result))).all():
+        if not check.known(result) or np.isfinite(np.asarray(witness(result))).all():
             return result
     raise FloatingPointError(
         f"the optimal cost overflows {jnp.result_type(float)}: A grows too fast over this horizon for B to hold it"
     )
 
 
-@functools.partial(jax.jit, static_argnames="stiff")
+@functools.partial(entry, static=("stiff",))
 def _solutions(problem: Problem, batch: dict[str, Array], stiff: bool) -> Array:
     def one(matrices: dict[str, Array]) -> Array:
         weights = {name: matrices[name] for name in matrices.keys() - {"A", "B"}}
         model = problem.with_drift(matrices.get("A", problem.dynamics.A), matrices.get("B", problem.dynamics.B))
         return solve_riccati(replace(model, cost=replace(model.cost, **weights)), Mesh(problem.steps), stiff)[0]
 
-    solve = one
-    for _ in range(max((value.ndim - 2 for value in batch.values()), default=0)):
-        solve = jax.vmap(solve)
-    return solve(batch)
+    return jax.vmap(one)(batch) if batch else one({})
 
 
 class _Reduced(NamedTuple):
@@ -130,7 +140,7 @@ def _flowed(form: _Reduced, G: Array, step: Array, *, mesh: Mesh, smooth: bool) 
     )
 
     def back(P: Array, level: Array) -> tuple[Array, Array]:
-        return riccati_step(flows[level] if mesh.depth else flows[0], P), (P + transpose(P)) / 2
+        return riccati_step(flows[level] if mesh.depth else flows[0], P, smooth=smooth), (P + transpose(P)) / 2
 
     P = lax.scan(back, G, np.append(0, mesh.levels).astype(np.int32), reverse=True)[1]
     K = -product(form.gain, P)

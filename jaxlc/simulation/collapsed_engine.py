@@ -20,10 +20,10 @@ from jaxlc.numerics.dense import psd_factor
 from jaxlc.numerics.distributions import gamma
 from jaxlc.numerics.lanes import product, transpose, triangular_factor
 from jaxlc.numerics.random import Stream, counters
-from jaxlc.numerics.xla import stored
+from jaxlc.numerics.xla import apart, stored
 from jaxlc.simulation.gains import Gains
-from jaxlc.simulation.scheme import Scheme
-from jaxlc.simulation.statistics import Mismatch, Statistics, action_map, expanded, from_noise
+from jaxlc.simulation.scheme import Scheme, row
+from jaxlc.simulation.statistics import Mismatch, Statistics, action_map, from_noise
 
 
 def collapsed_statistics(truth: Scheme, gains: Gains, mismatch: Mismatch, stream: Stream, batch: Array) -> Statistics:
@@ -62,13 +62,13 @@ def _rotated_noise(stream: Stream, batch: Array, steps: int, moving: int, width:
     """
     stream = jax.tree.map(lambda word: word[None, None, None, :], stream)
     shape = (steps, moving + width, width, 1)
-    row, column = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (1, 2))
+    line, column = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (1, 2))
     left = batch[None, None, None, :] - moving - jnp.arange(width, dtype=batch.dtype)[None, None, :, None]
     zero = jnp.zeros((), jnp.uint32)
     diagonal = jnp.sqrt(2 * gamma(stream.branch(0), counters((steps, 1, width, 1)), zero, jax.nn.relu(left) / 2))
-    above = jnp.where(row - moving < column, stream.branch(1).normal(counters(shape), zero), 0.0)
-    noise = jnp.where(row - moving == column, stored(diagonal), above)
-    return stored(jnp.where(row.astype(batch.dtype) < batch[None, None, None, :], noise, 0.0))
+    above = jnp.where(line - moving < column, stream.branch(1).normal(counters(shape), zero), 0.0)
+    noise = jnp.where(line - moving == column, stored(diagonal), above)
+    return stored(jnp.where(line.astype(batch.dtype) < batch[None, None, None, :], noise, 0.0))
 
 
 @functools.partial(jax.jit, static_argnames="steps")
@@ -91,16 +91,9 @@ def _sums(
     shocks = n if sigma.ndim == 1 else sigma.shape[2]
 
     def padded(x: Array, rows: int = 0, columns: int = 0) -> Array:
-        return jnp.pad(x, [(0, 0)] * (x.ndim - 3) + [(0, rows), (0, columns), (0, 0)])
+        return jnp.pad(x, [(0, rows), (0, columns), (0, 0)])
 
     draws = _rotated_noise(stream.branch(0), batch, steps, p, dithers + shocks)
-    z, w = draws[:, :, :dithers], draws[:, :, dithers:]
-    w = forcing = stored(sigma[None, None, None, :] * w if sigma.ndim == 1 else product(w, transpose(sigma)))
-    pushed = stored(product(push, actions))
-    if dithers:
-        forcing = stored(w + product(z, transpose(pushed[:, :, p:])))
-    change = stored(jnp.broadcast_to(transpose(drift + pushed[:, :, :p]), (steps, p, n, len(batch))))
-
     factor = jnp.sqrt(batch)[None, None, :] * start[None]
     if spread is None:
         factor = padded(factor, rows=p - 1)
@@ -108,12 +101,19 @@ def _sums(
         scatter = product(_rotated_noise(stream.branch(1), batch, 1, 1, n)[0], transpose(spread))
         factor = triangular_factor(padded(factor, rows=n) + padded(scatter, columns=p - n))
 
-    def step(factor: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        change, forcing = inputs
-        moved = factor + padded(product(factor, change), columns=p - n)
-        return triangular_factor(padded(moved, rows=dithers + shocks) + padded(forcing, columns=p - n)), factor
+    def step(carry: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], None]:
+        v, drawn = padded(carry[0], rows=dithers + shocks), row(draws, i)
+        z, w = drawn[:, :dithers], drawn[:, dithers:]
+        w = sigma[None, None, :] * w if sigma.ndim == 1 else product(w, transpose(row(sigma, i)))
+        # Without dither, the pseudo-episodes that sit at 0 take no action and add nothing to the sums.
+        moving = jnp.concatenate([v, z], axis=1) if dithers else carry[0]
+        a, w = stored((product(stored(moving), transpose(row(actions, i))), w))
+        residual = w[: len(a)] if offset is None else w[: len(a)] + moving[:, n : n + 1] * transpose(row(offset, i))
+        both = stored(jnp.concatenate([moving[:, :n], a, residual], axis=1))
+        sums = apart(carry[1] + product(transpose(both[:, :-n]), both))
+        change = product(moving[:, :p], transpose(row(drift, i))) + product(a, transpose(row(push, i)))
+        moved = v + padded(padded(stored(change), rows=len(v) - len(a)) + w, columns=p - n)
+        return (triangular_factor(moved), sums), None
 
-    v = lax.scan(step, factor, (change, forcing))[1]
-    v = jnp.concatenate([padded(v, rows=dithers + shocks), z], axis=2) if dithers else v
-    w = w[:, : v.shape[1]] if offset is None else w[:, : v.shape[1]] + v[:, :, n : n + 1] * transpose(offset)
-    return expanded(stored(product(transpose(v), stored(jnp.concatenate([v, w], axis=2)))), actions)
+    k = actions.shape[1]
+    return lax.scan(step, (factor, jnp.zeros((n + k, 2 * n + k, len(batch)))), jnp.arange(steps))[0][1]

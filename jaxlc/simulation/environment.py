@@ -15,7 +15,7 @@ from jaxlc.model.penalties import ConvexSet
 from jaxlc.model.penalties.proximal import minimise
 from jaxlc.model.problem import Problem, require_problem
 from jaxlc.numerics.random import Stream, counters, key_or_default
-from jaxlc.numerics.xla import fresh
+from jaxlc.numerics.xla import entry
 from jaxlc.simulation.noise import free_noise, starts
 from jaxlc.simulation.rollout import advance, with_chosen_noise
 from jaxlc.simulation.scheme import Scheme, discretise
@@ -49,7 +49,7 @@ class Environment(eqx.Module):
 
     def __init__(self, problem: Problem) -> None:
         require_problem(problem)
-        self.scheme = jax.jit(discretise)(*fresh(problem))
+        self.scheme = _discretise(problem)
 
     @property
     def problem(self) -> Problem:
@@ -80,6 +80,9 @@ class Environment(eqx.Module):
             return self.allowed(jnp.asarray(agent(x.__array_namespace__().append(x, t))))
 
         return act
+
+
+_discretise = entry(discretise)
 
 
 @jax.jit

@@ -26,6 +26,7 @@ from jaxlc.simulation.statistics import (
     expanded,
     from_noise,
     masked,
+    per_step,
     summed,
 )
 
@@ -43,7 +44,7 @@ def path_statistics(
     tile: int,
 ) -> Statistics:
     """The statistics of `batch` (uint32) episodes of `policy`, simulated `tile` at a time."""
-    by_moments = isinstance(policy, Gains) and screen is None and tile >= 2 * truth.problem.n
+    by_moments = isinstance(policy, Gains) and screen is None and tile >= max(8, truth.problem.n // 2)
     kernel = functools.partial(_by_moments if by_moments else _by_steps, tile=tile)
     return one_by_one(kernel, truth, policy, mismatch, screen, stream, batch)
 
@@ -70,15 +71,15 @@ def _by_moments(
     loop, n = close_loop(truth, gains), truth.problem.n
     constant = gains.K.shape[-1] > n
 
-    def moments(episodes: Array, played: Array) -> Array:
+    def moments(episodes: Array, played: Array) -> tuple[Array, Array]:
         x, z, noise = affine_rollout(truth, loop, stream, episodes)
         rows = [x[:-1], *([jnp.ones_like(x[:-1, :1])] if constant else []), *([] if z is None else [z])]
         noise = noise if mismatch.offset is None else noise + mismatch.offset
         v = masked(jnp.concatenate(rows, axis=1), played)
-        return jnp.concatenate([jnp.einsum("tim,tjm->tij", v, v), jnp.einsum("tim,tjm->tij", v, noise)], axis=-1)
+        return per_step(v, v), per_step(v, noise)
 
-    sums = expanded(_over_tiles(moments, batch, tile)[..., None], action_map(gains, n, constant)[..., None])
-    return from_noise(sums[..., 0], mismatch.slope, truth.problem.dt)
+    sums = expanded(*_over_tiles(moments, batch, tile), action_map(gains, n, constant))
+    return from_noise(sums, mismatch.slope, truth.problem.dt)
 
 
 @functools.partial(jax.jit, static_argnames="tile")

@@ -8,13 +8,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxlc.model import validation as check
 from jaxlc.model.policies import Policy, as_policy
 from jaxlc.model.problem import Problem, require_problem
+from jaxlc.numerics.batching import in_windows
+from jaxlc.numerics.dense import matmul
 from jaxlc.numerics.random import Stream, counters, key_or_default
-from jaxlc.numerics.xla import fresh, on_cpu
+from jaxlc.numerics.threads import in_pieces
+from jaxlc.numerics.xla import entry, on_cpu
 from jaxlc.simulation.rollout import Tile, rollout, tile_size
 from jaxlc.simulation.scheme import discretise
 from jaxlc.simulation.stability import require_bounded
@@ -50,32 +54,33 @@ def simulate(
             f"episodes={episodes:,} would return {numbers:,} numbers, but the limit is {MAX_NUMBERS:,}: "
             "simulate in batches, or use evaluate or study, which keep no paths"
         )
-    paths, growth = _simulate(*fresh(problem, policy, key_or_default(key)), episodes)
+    key = key_or_default(key)
+    x, a, cost, growth = in_pieces(
+        lambda first, width: _simulate(problem, policy, key, first, episodes=width),
+        episodes,
+        numbers // episodes,
+        tile_size(problem, episodes),
+    )
     if check.known(growth):
-        require_bounded(problem, policy, float(growth))
-    return paths
+        require_bounded(problem, policy, *np.asarray(growth).max(0).tolist())
+    return Paths(jnp.asarray(problem.times), x, a, cost)
 
 
 def path_costs(problem: Problem, tile: Tile) -> Array:
     """The left-point sum of the running cost, plus the terminal cost, [m]."""
     rates = jax.vmap(problem.cost.rate)(problem.times[:-1], tile.x[:-1], tile.a)
-    return rates.sum(0) * problem.dt + problem.cost.final(problem.horizon, tile.x[-1])
+    return matmul(jnp.full((1, problem.steps), problem.dt), rates)[0] + problem.cost.final(problem.horizon, tile.x[-1])
 
 
-@functools.partial(jax.jit, static_argnames="episodes")
-def _simulate(problem: Problem, policy: Policy, key: Array, episodes: int) -> tuple[Paths, Array]:
+@functools.partial(entry, static=("episodes",))
+def _simulate(problem: Problem, policy: Policy, key: Array, first: Array, episodes: int) -> tuple[Array, ...]:
+    """The states, actions and costs of the `episodes` from `first`, and how large each begins and ends."""
     scheme, stream = discretise(problem), Stream.of(key)
     size = tile_size(problem, episodes) if on_cpu() else episodes
-    tiles = -(-episodes // size)
-    size = next((even for even in range(size, size // 2, -1) if episodes % even == 0), -(-episodes // tiles))
 
-    def play(numbers: Array) -> tuple[Array, ...]:
-        tile = rollout(scheme, policy, stream, numbers)
-        reach = jnp.abs(tile.x[jnp.array([0, 1, -1])]).max((1, 2))
-        return jnp.moveaxis(tile.x, -1, 0), jnp.moveaxis(tile.a, -1, 0), path_costs(problem, tile), reach
+    def play(offset: Array) -> tuple[Array, ...]:
+        tile = rollout(scheme, policy, stream, (first + offset).astype(jnp.uint32) + counters((size,)))
+        sizes = jnp.abs(lax.stop_gradient(jnp.stack([jnp.abs(tile.x[0]) + jnp.abs(tile.x[1]), tile.x[-1]]))).sum(1)
+        return jnp.moveaxis(tile.x, -1, 0), jnp.moveaxis(tile.a, -1, 0), path_costs(problem, tile), sizes.T
 
-    *columns, reach = lax.map(play, counters((-(-episodes // size), size)))
-    x, a, cost = (values.reshape(-1, *values.shape[2:])[:episodes] for values in columns)
-    reach = lax.stop_gradient(reach)
-    growth = jnp.where(jnp.isfinite(x[:, -1]).all(), reach[:, 2].max() / (reach[:, :2].max() + 1e-30), jnp.nan)
-    return Paths(jnp.asarray(problem.times), x, a, cost), growth
+    return play(jnp.int32(0)) if size == episodes else in_windows(play, episodes, size)

@@ -13,10 +13,10 @@ from jaxlc.model.policies import Dithered, Policy
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.dense import apply, matmul
 from jaxlc.numerics.random import Stream
-from jaxlc.numerics.xla import on_cpu, stored
+from jaxlc.numerics.xla import apart, on_cpu, stored
 from jaxlc.simulation.gains import Gains, gain_table
 from jaxlc.simulation.noise import DIFFUSION, DITHER, free_noise, normals, starts
-from jaxlc.simulation.scheme import Scheme
+from jaxlc.simulation.scheme import Scheme, row
 
 
 class Tile(NamedTuple):
@@ -66,18 +66,10 @@ def _feedback_rollout(scheme: Scheme, policy: Policy, stream: Stream, episodes: 
 
 def advance(scheme: Scheme, i: Array, x: Array, a: Array, noise: Array) -> Array:
     """The states [n, m] after step i."""
-    drift = apply(_row(scheme.A, i), x) + apply(_row(scheme.B, i), a)
+    drift = apply(row(scheme.A, i), x) + apply(row(scheme.B, i), a)
     if scheme.b is not None:
-        drift += _row(scheme.b, i)[:, None]
-    return x + (drift * scheme.problem.dt + noise)
-
-
-def _row(table: Array, i: Array) -> Array:
-    return (
-        table[0]
-        if len(table) == 1
-        else lax.dynamic_index_in_dim(table, i, keepdims=False, allow_negative_indices=False)
-    )
+        drift += row(scheme.b, i)[:, None]
+    return apart(x + (drift * scheme.problem.dt + noise))
 
 
 def with_chosen_noise(
@@ -121,6 +113,6 @@ def affine_rollout(scheme: Scheme, loop: Loop, stream: Stream, episodes: Array) 
         forcing += loop.shift
 
     def step(x: Array, i: Array) -> tuple[Array, Array]:
-        return x + (apply(_row(loop.change, i), x) + _row(forcing, i)), x
+        return apart(x + (apply(row(loop.change, i), x) + row(forcing, i))), x
 
     return lax.scan(step, starts(scheme, stream, episodes), jnp.arange(problem.steps + 1))[1], z, noise

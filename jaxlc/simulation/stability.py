@@ -18,12 +18,12 @@ _SUSPICIOUS = 1e3  # growth of the state over an episode that is worth a closer 
 _SAMPLES = 32  # steps at which the closed loop is examined
 
 
-def require_bounded(problem: Problem, policy: Policy, growth: float) -> None:
-    """Raise if paths that grew by this factor (NaN for an overflow) are the scheme's doing, or are not finite."""
-    if growth <= _SUSPICIOUS:
+def require_bounded(problem: Problem, policy: Policy, start: float, end: float) -> None:
+    """Raise if paths that grew from the size `start` to `end` are the scheme's doing, or are not finite."""
+    if end <= _SUSPICIOUS * start < math.inf:
         return
     require_enough_steps(problem, policy)
-    if math.isnan(growth):
+    if not math.isfinite(end):
         raise FloatingPointError(
             f"the paths are not finite in {jnp.result_type(float)}: the policy returns NaN, or lets the state overflow"
         )

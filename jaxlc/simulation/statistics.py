@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlc.numerics.dense import apply, einsum, matmul
-from jaxlc.numerics.lanes import product, transpose
 from jaxlc.numerics.xla import stored
 from jaxlc.simulation.gains import Gains
 from jaxlc.simulation.scheme import Scheme
@@ -42,9 +41,8 @@ def summed(z: Array, residual: Array, dt: Array, screen: Screen | None, played: 
     """The statistics of z [steps, n + k, m] and residual [steps, n, m], over the episodes that were `played` [m]."""
     if screen is not None:
         z, residual = screen(z, residual)
-    both, p = masked(jnp.concatenate([z, residual], axis=1), played), z.shape[1]
-    sums = einsum("tim,tjm->ij", both[:, :p], both) if z.shape[-1] < 32 else step_sums(both, p).sum(0)
-    return Statistics(sums[:, :p] * dt, sums[:, p:])
+    z, residual = stored((masked(z, played), masked(residual, played)))
+    return Statistics(over_steps(z, z) * dt, over_steps(z, residual))
 
 
 def masked(columns: Array, played: Array | None) -> Array:
@@ -52,9 +50,17 @@ def masked(columns: Array, played: Array | None) -> Array:
     return columns if played is None else jnp.where(played[None, None, :], columns, 0.0)
 
 
-def step_sums(columns: Array, rows: int) -> Array:
-    """For each step, the sums over episodes of the first `rows` rows of `columns` [steps, ., m] times every row."""
-    return einsum("tim,tjm->tij", columns[:, :rows], columns)
+def per_step(left: Array, right: Array) -> Array:
+    """left right' [steps, i, j] for left [steps, i, m] and right [steps, j, m]."""
+    return einsum("tim,tjm->tij", left, right)
+
+
+def over_steps(left: Array, right: Array) -> Array:
+    """The sum of `per_step`, [i, j]. With few columns it is one product, of steps and columns together."""
+    if left.shape[-1] >= max(32, 2 * left.shape[1]):
+        return stored(per_step(left, right)).sum(0)
+    wide, tall = stored((left.swapaxes(0, 1).reshape(left.shape[1], -1), right.mT.reshape(-1, right.shape[1])))
+    return matmul(wide, tall)
 
 
 def residuals(model: Scheme, x: Array, a: Array) -> tuple[Array, Array]:
@@ -88,15 +94,15 @@ def action_map(gains: Gains, n: int, constant: bool) -> Array:
     return jnp.concatenate([jnp.broadcast_to(part, (steps, *part.shape[1:])) for part in parts], axis=-1)
 
 
-def expanded(moments: Array, actions: Array) -> Array:
-    """sum Z (Z, w)' [n + k, 2n + k] from each step's sum v (v, w)' [steps, q, q + n]; all in lanes.
+def expanded(square: Array, mixed: Array, actions: Array) -> Array:
+    """sum Z (Z, w)' [n + k, 2n + k] from each step's sums v v' [steps, q, q] and v w' [steps, q, n].
 
     `actions` is the `action_map`. Applying the gains after summing over episodes halves the work for each path.
     """
-    q = moments.shape[1]
-    n = moments.shape[2] - q
-    rows = stored(jnp.concatenate([moments[:, :n], product(actions, moments)], axis=1))
-    return jnp.concatenate([rows[:, :, :n], product(rows[:, :, :q], transpose(actions)), rows[:, :, q:]], axis=2).sum(0)
+    n, actions = mixed.shape[-1], jnp.broadcast_to(actions, (len(square), *actions.shape[1:]))
+    played = stored(apply(actions, square))
+    xx, xw, ax = square[:, :n, :n].sum(0), mixed[:, :n].sum(0), played[:, :, :n].sum(0)
+    return jnp.block([[xx, ax.T, xw], [ax, over_steps(played, actions), over_steps(actions, mixed.mT)]])
 
 
 def from_noise(sums: Array, slope: Array, dt: Array) -> Statistics:
