@@ -98,6 +98,7 @@ app.command()(_one_line_errors()(identify))
 
 def main() -> None:
     """The entry point."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads only spin against XLA's
     gc.set_threshold(200_000)  # importing and tracing make many objects and little garbage
     try:
         app(prog_name="jaxlc")

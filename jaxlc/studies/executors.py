@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 import itertools
 import pickle
@@ -13,7 +14,9 @@ from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPool
 from typing import Any
 
 import jax
+import threadpoolctl
 
+from jaxlc.numerics.batching import LANE_SIZE
 from jaxlc.studies.chunks import Chunk, Job
 from jaxlc.studies.sizing import Machine, cores, require_room_to_run, working_bytes
 
@@ -59,6 +62,16 @@ def pool_of(executor: Any, workers: int | None) -> Pool:
             "executor must not fork, or JAX hangs: give it mp_context=multiprocessing.get_context('spawn')"
         )
     return _Processes(executor, workers)
+
+
+def single_threaded_blas(job: Job) -> contextlib.AbstractContextManager[Any]:
+    """Stop LAPACK from starting threads of its own, which spin against the study's and slow it many times over.
+
+    Only large matrices reach LAPACK. Enter this after compiling, which is what loads the library.
+    """
+    if job.task.problem.n + job.task.problem.k <= LANE_SIZE:
+        return contextlib.nullcontext()
+    return threadpoolctl.threadpool_limits(1, "blas")
 
 
 def _devices() -> list[jax.Device]:
@@ -137,9 +150,9 @@ class _Processes(Pool):
         return max(super().window(), _REMOTE_WINDOW)
 
     def start(self, job: Job, blocks: int) -> None:
-        import cloudpickle
+        from jaxlc.studies.messages import packed
 
-        self._job: Any = cloudpickle.dumps(job)
+        self._job: Any = packed(job)
 
     def submit(self, first: int, stop: int) -> Future[Chunk]:
         return self._executor.submit(_remote_chunk, self._job, first, stop)
@@ -175,4 +188,5 @@ def _unpacked(message: bytes) -> Job:
 def _remote_chunk(message: bytes, first: int, stop: int) -> Chunk:
     with _UNPACKING:
         job = _unpacked(message)
-    return job.chunk(first, stop, _devices()[0])
+    with single_threaded_blas(job):
+        return job.chunk(first, stop, _devices()[0])

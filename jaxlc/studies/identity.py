@@ -42,6 +42,12 @@ def is_built_in(tree: Any) -> bool:
     return not any(part is _FOREIGN for part in _described(tree, False))
 
 
+def unwrapped(function: Function) -> Any:
+    """The callable that `function` was made from."""
+    leaves = [other if array is None else array for array, other in zip(function.arrays, function.others)]
+    return jax.tree.unflatten(function.structure, leaves)
+
+
 def _described(node: Any, values: bool) -> Iterator[Any]:
     children: Any = ()
     if isinstance(node, jax.Array) and jax.dtypes.issubdtype(node.dtype, jax.dtypes.prng_key):
@@ -52,8 +58,7 @@ def _described(node: Any, values: bool) -> Iterator[Any]:
     elif node is None or isinstance(node, bool | int | float | str):
         yield (node,)
     elif isinstance(node, Function):
-        leaves = [other if array is None else array for array, other in zip(node.arrays, node.others)]
-        children = [node.arrays, jax.tree.unflatten(node.structure, leaves)]
+        children = [node.arrays, unwrapped(node)]
     elif isinstance(node, tuple | list | dict):
         yield len(node)
         children = node.items() if isinstance(node, dict) else node

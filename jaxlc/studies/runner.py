@@ -23,7 +23,7 @@ from jaxlc.model.problem import Problem
 from jaxlc.simulation.stability import require_enough_steps
 from jaxlc.studies import sizing
 from jaxlc.studies.chunks import Chunk, Job, identity_of
-from jaxlc.studies.executors import Pool, pool_of
+from jaxlc.studies.executors import Pool, pool_of, single_threaded_blas
 from jaxlc.studies.progress import Progress, progress_bar
 from jaxlc.studies.result import SHARED, StudyResult
 from jaxlc.studies.task import Draw, Task, task_of
@@ -97,7 +97,9 @@ def complete(
     if runs.count < task.runs:
         job = _job(task, pool, chunk)
         optimum = job.optimum
-        with contextlib.closing(_computed(job, pool, runs.missing(), grow=chunk is None)) as chunks:
+        pool.start(job, math.ceil((task.runs - runs.count) / job.width))
+        chunks = _computed(job, pool, runs.missing(), grow=chunk is None)
+        with single_threaded_blas(job), contextlib.closing(chunks):
             for fresh in chunks:
                 if shelf is not None:
                     shelf.add(fresh)
@@ -126,7 +128,6 @@ def _job(task: Task, pool: Pool, chunk: int | None) -> Job:
 def _computed(job: Job, pool: Pool, missing: list[range], grow: bool) -> Generator[Chunk, None, None]:
     """The `missing` runs, as they finish. With `grow`, a chunk takes as many calls of the program as fill `_GRAIN`."""
     left, calls = sum(math.ceil(len(span) / job.width) for span in missing), 1
-    pool.start(job, left)
     pending: set[Future[Chunk]] = set()
     try:
         while missing or pending:

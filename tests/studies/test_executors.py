@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import psutil
 import pytest
+import threadpoolctl
 from jax.experimental.compilation_cache import compilation_cache
 
 import jaxlc as lc
@@ -52,6 +53,17 @@ def test_a_cluster_agrees_with_one_thread_though_a_worker_is_killed():
         assert 0 < saboteur.killed_at < 200
         assert_same_runs(remote, study(draw=draw, runs=200, workers=1), rtol=1e-12)
         assert_same_runs(remote, study(draw=draw, runs=200, executor=client.get_executor(pure=False)), rtol=1e-12)
+
+
+def test_lapack_has_one_thread_while_a_large_study_computes():
+    def threads():
+        return {pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"}
+
+    large, seen = lc.Problem(lc.Dynamics(-np.eye(34), np.ones(34), 1.0), lc.Cost(1.0, 1.0), steps=4), []
+    learner = lc.gls(0.0, np.ones(34))
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        result = study(large, learner, episodes=8, runs=2, chunk=None, progress=lambda *_: seen.append(threads()))
+        assert result.ok.all() and seen[-1] == {1} and 2 in threads()
 
 
 def test_a_forking_pool_is_refused():
