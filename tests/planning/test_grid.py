@@ -11,6 +11,7 @@ from scipy.special import logsumexp
 import jaxlc as lc
 from benchmarks.baselines import hjb
 from benchmarks.convex_cases import CASES, Case, blocks_and_rotation, stacked
+from jaxlc.cli.studyfile import read_study
 
 KEY = jax.random.key(0)
 INTEGRATOR = [[0.0, 1.0], [0.0, 0.0]]
@@ -175,6 +176,15 @@ def test_time_dependent_coefficients_against_riccati():
         np.testing.assert_allclose(policy(t, x), exact(t, x), rtol=5e-3, atol=5e-3)
 
 
+def test_one_process_can_plan_in_both_precisions():
+    problem = CASES["box"].problem()
+    for double in True, False:
+        with jax.enable_x64(double):
+            assert (
+                jax.jit(lc.GridPlanner("coarse").solve).lower(problem).out_info.value.dtype.itemsize == 4 + 4 * double
+            )
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [({"nodes": 40}, "nodes must be odd"), ({"level": "best"}, "level must be one of"), ({"slices": 1}, "at least 2")],
@@ -193,6 +203,7 @@ def test_a_grid_that_is_too_large_is_refused(n, nodes, message):
 def test_only_the_default_planner_learns_more_coarsely():
     assert lc.GridPlanner().for_learning() == lc.GridPlanner("coarse")
     assert lc.GridPlanner(nodes=61).for_learning() == lc.GridPlanner(nodes=61)
+    assert lc.GridPlanner("fine").reference() != lc.GridPlanner("fine")
     assert lc.GridPlanner(nodes=61).reference().nodes > 61
 
 
@@ -219,3 +230,15 @@ def test_noise_that_depends_on_action_state_and_time():
     problem = lc.Problem(lc.Dynamics(INTEGRATOR, [[0, 0, 0], [-1, 0, 1]], sigma), cost, 1.5, [0.5, 0.0])
     policy = lc.plan(problem)
     assert policy.value == pytest.approx(float(lc.evaluate(problem, policy, key=KEY).mean), rel=5e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["constrained", "sparse-jumps", "switching", "entropy", "controlled-diffusion", "sparse-network"]
+)
+def test_the_bundled_studies_learn(name, x64):
+    case = read_study(name).cases[0]
+    result = lc.study(case.problem, case.learner, episodes=case.episodes, runs=4 if case.problem.n > 3 else 32)
+    assert np.all(result.ok) and not np.any(result.stalled)
+    assert np.median(result.error_B[:, -1]) < np.median(result.error_B[:, 1]) / 3
+    assert lc.analysis.regret_slope(result).slope < 0.6

@@ -44,9 +44,11 @@ _LEVELS = {
     "coarse": _Level((49, 23, 15), (24, 24, 16), 0.6, (8, 4, 4), 128, (17, 11, 9), 2, 2),
     "standard": _Level((97, 49, 29), (80, 80, 40), 0.25, (16, 6, 4), 1024, (25, 21, 13), 3, 3),
     "fine": _Level((193, 73, 39), (160, 128, 64), 0.15, (20, 8, 6), 2048, (25, 21, 13), 3, 3),
+    "beyond fine": _Level((289, 109, 49), (240, 192, 80), 0.1, (20, 8, 6), 2048, (25, 21, 13), 3, 3),
 }
 
 
+_MOST_STEPS = (4096, 1024, 128)  # in a slice, for one, two and three states
 _ASTRAY = 0.4  # how far the plan's path may be from the centre, in units of the spread
 
 
@@ -74,7 +76,7 @@ class GridPlanner(Planner):
     slices: int | None = eqx.field(static=True)
 
     def __init__(self, level: str = "standard", nodes: Any = None, slices: Any = None) -> None:
-        self.level = check.choice("level", level, tuple(_LEVELS))
+        self.level = check.choice("level", level, ("coarse", "standard", "fine"))
         self.nodes = None if nodes is None else check.count("nodes", nodes, least=5, most=1025)
         self.slices = None if slices is None else check.count("slices", slices, least=2)
         if self.nodes is not None and self.nodes % 2 == 0:
@@ -95,9 +97,10 @@ class GridPlanner(Planner):
         return replace(self, level="coarse") if self == GridPlanner() else self
 
     def reference(self) -> GridPlanner:
-        """The fine level, with half as many nodes and slices again as any that were given."""
+        """The fine level, or one beyond it, with half as many nodes and slices again as any that were given."""
         nodes = None if self.nodes is None else (3 * self.nodes // 2) | 1
-        return replace(self, level="fine", nodes=nodes, slices=None if self.slices is None else 3 * self.slices // 2)
+        slices = None if self.slices is None else 3 * self.slices // 2
+        return replace(self, level="beyond fine" if self.level == "fine" else "fine", nodes=nodes, slices=slices)
 
     def _resolution(self, problem: Problem) -> tuple[int, int]:
         level = _LEVELS[self.level]
@@ -111,7 +114,7 @@ class GridPlanner(Planner):
         nodes, slices = self._resolution(problem)
         mesh, level = Mesh(n, nodes), _LEVELS[self.level]
         # One wild estimate must not hold up a whole batch, so a coarse plan's work is tied to an episode's.
-        most = max(8, 2 * problem.steps // slices) if coarse else 4096
+        most = max(8, 2 * problem.steps // slices) if coarse else _MOST_STEPS[n - 1]
         domain = find_domain(problem, Mesh(n, level.pilot_nodes[n - 1]), level.pilot_passes, Pace(0.8, 2 * most))
         noise = Noise(None, jnp.zeros((n, n)))
         if jumps is not None:
