@@ -5,6 +5,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import equinox as eqx
 import jax
 import numpy as np
 import psutil
@@ -14,8 +15,9 @@ from jax.experimental.compilation_cache import compilation_cache
 
 import jaxlc as lc
 from benchmarks import scaling
+from jaxlc.model.functions import replace
 from jaxlc.studies import programs
-from tests.studies.small import assert_same_runs, study
+from tests.studies.small import LEARNER, assert_same_runs, study
 
 ON_TWO_DEVICES = """
 import sys, jax
@@ -41,18 +43,30 @@ def test_several_devices_agree_with_one_thread(tmp_path):
 
 
 def test_a_cluster_agrees_with_one_thread_though_a_worker_is_killed():
-    def draw(key, problem, learner):  # which the workers cannot import
+    class Shrunk(lc.estimators.Ridge):  # the workers cannot import this class, nor the function below
+        share: jax.Array
+        offset: float = eqx.field(static=True)
+
+        def __init__(self, share):
+            super().__init__()
+            self.share, self.offset = np.float64(share), 0.01
+
+        def fit(self, state, latest):
+            return self.share * super().fit(state, latest) + self.offset
+
+    def draw(key, problem, learner):
         return problem.with_drift(problem.dynamics.A * jax.random.uniform(key), problem.dynamics.B), learner
 
+    own = {"learner": replace(LEARNER, estimator=Shrunk(0.9)), "draw": draw, "runs": 200}
     with scaling.local_cluster() as client:
         processes = [psutil.Process(pid) for pid in (os.getpid(), *client.run(os.getpid).values())]
         sockets = [socket for process in processes for socket in process.net_connections()]
         assert {socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
         saboteur = scaling.Saboteur(client)
-        remote = study(draw=draw, runs=200, executor=client, progress=saboteur)
+        remote = study(**own, executor=client, progress=saboteur)
         assert 0 < saboteur.killed_at < 200
-        assert_same_runs(remote, study(draw=draw, runs=200, workers=1), rtol=1e-12)
-        assert_same_runs(remote, study(draw=draw, runs=200, executor=client.get_executor(pure=False)), rtol=1e-12)
+        assert_same_runs(remote, study(**own, workers=1), rtol=1e-12)
+        assert_same_runs(remote, study(**own, executor=client.get_executor(pure=False)), rtol=1e-12)
 
 
 def test_lapack_has_one_thread_while_a_large_study_computes():
