@@ -30,8 +30,8 @@ def require_convex(problem: Problem) -> None:
     if cost.G is not None:
         check.require_definite("G", cost.G)
     if cost.N is not None and check.known(Q, R, N := problem.on_grid(cost.N)):
-        Q, R, N = (np.broadcast_to(w, (max(len(Q), len(R), len(N)), *w.shape[1:])) for w in (Q, R, N))
-        check.require_definite("[[Q, N], [N', R]]", np.block([[Q, N], [N.mT, R]]), advice=": N is too large")
+        q, r, n = (np.broadcast_to(w, (max(len(Q), len(R), len(N)), *w.shape[1:])) for w in (Q, R, N))
+        check.require_definite("[[Q, N], [N', R]]", np.block([[q, n], [n.mT, r]]), advice=": N is too large")
     terms = penalty_terms(cost)
     if terms.customs or reads(cost).curved:
         _probe_functions(problem, terms)

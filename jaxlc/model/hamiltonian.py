@@ -108,7 +108,7 @@ def _smooth(terms: Terms, gradient: Map, price: Array) -> Array:
 def _along_constraints(terms: Terms, best: Array, a: Array) -> Array:
     """a - best, less the rounding error by which it leaves the simplex, or a sphere that both lie on."""
     step = a - best
-    free = a if terms.low is None else jnp.where((terms.low < a) & (a < terms.high), a, 0.0)
+    free = a if terms.low is None or terms.high is None else jnp.where((terms.low < a) & (a < terms.high), a, 0.0)
     if terms.radius is not None:
         tolerance = 8 * jnp.finfo(a.dtype).eps * terms.radius
         on_sphere = (jnp.abs(length(a) - terms.radius) < tolerance) & (length(best) > terms.radius - tolerance)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -30,7 +31,7 @@ def reads(cost: Cost) -> Reads:
     def scalar(t: Array, x: Array, a: Array) -> Array:
         return jnp.asarray(running(t, x, a), float).reshape(())
 
-    def depends(function: jax.stages.Wrapped, argument: int) -> bool:
+    def depends(function: Callable[..., Array], argument: int) -> bool:
         program = jax.make_jaxpr(function)(t, x, a).jaxpr
         reached = {id(program.invars[argument])}
         for equation in program.eqns:

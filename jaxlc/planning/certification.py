@@ -67,11 +67,11 @@ def certify(
 
 def _same(first: Problem, second: Problem) -> bool:
     """Whether two problems agree, their time grids aside. Traced ones are taken to, which can only loosen the bound."""
-    (ones, shape), (others, other_shape) = (
-        jax.tree.flatten(replace(problem, steps=1, scheme="euler")) for problem in (first, second)
-    )
-    if shape != other_shape or not check.known(ones, others):
-        return bool(shape == other_shape)
+    pair = [replace(problem, steps=1, scheme="euler") for problem in (first, second)]
+    alike = len({jax.tree.structure(problem) for problem in pair}) == 1
+    if not alike or not check.known(pair):
+        return alike
+    ones, others = map(jax.tree.leaves, pair)
     return all(np.shape(a) == np.shape(b) and np.allclose(a, b, rtol=1e-6, atol=0) for a, b in zip(ones, others))
 
 

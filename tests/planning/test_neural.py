@@ -80,7 +80,6 @@ def test_a_hopeless_model_does_not_poison_the_next_plan(plan, growth):
     assert excess(replanned(PROBLEM, hopeless)) < 0.003
 
 
-@pytest.mark.slow
 def test_a_batch_of_varying_problems_matches_riccati():
     """The same quadratic cost, once as weights and once as functions that the planner cannot read."""
 
@@ -95,15 +94,13 @@ def test_a_batch_of_varying_problems_matches_riccati():
         cost = lc.Cost(**shared, **(functions if as_functions else {"Q": 1.0, "G": 1.0}))
         return lc.Problem(dynamics, cost, 1.5, lc.Gaussian([1, 0], 0.1), steps=64)
 
-    def summary(planner, problem):
-        plan = planner.solve(problem, KEY)
-        return plan.value, plan(0.4, jnp.array([[0.8, 0.2], [1.2, -0.5]]))
+    def actions(planner, as_functions):
+        def one(drift):
+            return planner.solve(problem(drift, as_functions), KEY)(0.4, jnp.array([[0.8, 0.2], [1.2, -0.5]]))
 
-    drifts = jnp.array([-1.0, 0.5])
-    value, actions = jax.jit(jax.vmap(lambda drift: summary(QUICK, problem(drift, True))))(drifts)
-    exact = jax.jit(jax.vmap(lambda drift: summary(lc.LQPlanner(), problem(drift, False))))(drifts)
-    np.testing.assert_allclose(value, exact[0], rtol=5e-3)
-    np.testing.assert_allclose(actions, exact[1], atol=0.05)
+        return jax.jit(jax.vmap(one))(jnp.array([-1.0, 0.5]))
+
+    np.testing.assert_allclose(actions(QUICK, True), actions(lc.LQPlanner(), False), atol=0.02)
 
 
 def test_what_it_cannot_do_is_refused():

@@ -88,7 +88,7 @@ class Entropy(RelativeEntropy):
     """weight sum_i a_i ln a_i on the simplex: the negative of Shannon's entropy. With R = 0, phi is a softmax."""
 
     def __init__(self, weight: Any = 1.0) -> None:
-        super().__init__(weight)
+        Divergence.__init__(self, weight)
 
     def measure(self, k: int) -> Array:
         return jnp.ones((k, 1))
