@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import resource
 import subprocess
 import sys
 from typing import Any
@@ -18,6 +19,7 @@ import numpy as np
 from benchmarks import measure
 from benchmarks.baselines.lq import Chain
 from benchmarks.rows import kernels, studies
+from benchmarks.rows.command import command
 from benchmarks.rows.row import Row, agree
 
 PRECISIONS = ("float32", "float64")
@@ -62,6 +64,7 @@ def rows(seed: int) -> list[Row]:
         kernels.simulate_grid(50_000),
         kernels.simulate_network(12, 10_000),
         kernels.identify(6, 2000),
+        command(),
         *(_random_row(np.random.default_rng([seed, index])) for index in range(4)),
     ]
 
@@ -107,13 +110,14 @@ def _check(row: Row) -> bool:
 def _work(row: Row, side: str, precision: str) -> dict[str, Any]:
     program = (row.ours if side == "jaxlc" else row.baselines[side])(precision)
     first, warm, result = measure.timed(program.run, compiles=program.compiles)
-    return {"first": first, "warm": warm, "memory": measure.peak_memory(), "findings": program.findings(result)}
+    memory = max(measure.peak_memory(), resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024e-9)
+    return {"first": first, "warm": warm, "memory": memory, "findings": program.findings(result)}
 
 
 def _measured(index: int, side: str, precision: str, seed: int) -> dict[str, Any]:
-    command = [sys.executable, "-m", "benchmarks.suite", "--seed", str(seed), "--worker", str(index), side, precision]
+    worker = [sys.executable, "-m", "benchmarks.suite", "--seed", str(seed), "--worker", str(index), side, precision]
     environment = os.environ | {"JAX_ENABLE_X64": str(int(precision == "float64")), "JAX_ENABLE_COMPILATION_CACHE": "0"}
-    return json.loads(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
+    return json.loads(subprocess.run(worker, env=environment, check=True, stdout=subprocess.PIPE).stdout)
 
 
 def _compare(index: int, row: Row, seed: int) -> bool:

@@ -44,7 +44,9 @@ def _ours(chain: Chain, batches: Sequence[int], runs: int, engine: str, own_vmap
     return build
 
 
-def _baseline(name: str, chain: Chain, batches: Sequence[int], runs: int) -> Builder:
+def baseline(name: str, chain: Chain, batches: Sequence[int], runs: int) -> Builder:
+    """Algorithm 1 around the rollout of "NumPy", "Numba", "diffrax" or "scan"."""
+
     def build(precision: str) -> Program:
         case = dataclasses.replace(chain, dtype=np.dtype(precision).type)
         if name == "NumPy":
@@ -77,7 +79,7 @@ def study(
         f"{'`vmap` of `learn`' if own_vmap else '`study`'}, {engine}: n={chain.n}, k={chain.k}{jumps}, "
         f"{runs:,} x {sum(batches):,} episodes",
         _ours(chain, batches, runs, engine, own_vmap, False),
-        {name: _baseline(name, chain, batches, runs) for name in names},
+        {name: baseline(name, chain, batches, runs) for name in names},
         ("NumPy",) * (chain.n >= 10) + ("diffrax", "scan") * jax_too,
     )
 
@@ -90,7 +92,7 @@ def _one_run(chain: Chain, episodes: int, seed: int) -> dict[str, np.ndarray]:
 def replanning(chain: Chain, episodes: int, runs: int) -> Row:
     """A pooled fit and a new plan after every episode. The baseline gives each run a process, on every core."""
 
-    def baseline(precision: str) -> Program:
+    def in_processes(precision: str) -> Program:
         def run() -> list[dict[str, np.ndarray]]:
             with ProcessPoolExecutor(lq.CORES, multiprocessing.get_context("spawn")) as pool:
                 return list(pool.map(_one_run, [chain] * runs, [episodes] * runs, range(runs)))
@@ -101,4 +103,4 @@ def replanning(chain: Chain, episodes: int, runs: int) -> Row:
         return Program(run, findings, compiles=False)
 
     name = f"`study`, replanning after every episode: n={chain.n}, k={chain.k}, {runs} x {episodes:,} episodes"
-    return Row(name, _ours(chain, [1] * episodes, runs, "auto", False, True), {"NumPy": baseline})
+    return Row(name, _ours(chain, [1] * episodes, runs, "auto", False, True), {"NumPy": in_processes})

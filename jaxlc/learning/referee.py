@@ -20,7 +20,7 @@ from jaxlc.numerics.dense import apply, matmul
 from jaxlc.numerics.lanes import solve_one
 from jaxlc.numerics.mesh import Mesh
 from jaxlc.numerics.random import Stream, key_or_default
-from jaxlc.numerics.xla import entry
+from jaxlc.numerics.xla import entry, on_cpu
 from jaxlc.planning.dispatch import default_planner
 from jaxlc.planning.lq import LQPlan, LQPlanner
 from jaxlc.simulation.collapsed_engine import collapsed_statistics
@@ -129,12 +129,15 @@ def play(
         played = _gains(problem, policy, optimal.mesh).at(optimal.mesh.grid)
         if course.engine == "collapsed":
             return collapsed_statistics(truth, played, mismatch, stream, batch[0])
-    return path_statistics(truth, played, mismatch, screen, stream, batch[1], _tile(problem, course.batches))
+    return path_statistics(
+        truth, played, mismatch, screen, stream, batch[1], _tile(problem, course.batches), course.strands
+    )
 
 
 def _tile(problem: Problem, batches: tuple[int, ...]) -> int:
     """The tile that wastes least: a small one pays more for each step, and a large one pads the small phases."""
     sizes, largest = np.array(batches, np.int64), tile_size(problem, MAX_BATCH)
     tiles = [1 << power for power in range(largest.bit_length())]
-    overhead = max(48 / problem.n**0.5, min(2 * problem.n, 96))  # what a tile costs besides its paths, in paths
+    # What a tile costs besides its paths, in paths. On an accelerator that is a launch for every step.
+    overhead = max(48 / problem.n**0.5, min(2 * problem.n, 96)) if on_cpu() else 2048
     return min(tiles, key=lambda tile: int((-(-sizes // tile)).sum()) * (tile + overhead))

@@ -42,7 +42,7 @@ def fresh(*args: Any) -> tuple[Any, ...]:
 
 
 def apart(array: Array) -> Array:
-    """`array`, written to a buffer of its own. Before JAX 0.11, a kernel that overwrites its input is not vectorised."""
+    """`array`, written to a buffer of its own. Before JAX 0.11, a kernel that overwrites its input runs scalar."""
     return jnp.flip(stored(jnp.flip(array, 0)), 0) if _BEFORE_0_11 and on_cpu() else array
 
 

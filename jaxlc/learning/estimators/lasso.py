@@ -24,7 +24,7 @@ class Lasso(Ridge):
     penalty lifted from the entries that stood well clear of it, which removes their shrinkage.
 
     Args:
-        weight: multiplies the penalty.
+        weight: multiplies the penalty. 1 finds the zeros, and a little less controls better.
         adaptive: reweight as above.
         ridge: see `Ridge`.
         pooled: see `Ridge`.
@@ -35,7 +35,7 @@ class Lasso(Ridge):
     adaptive: bool = eqx.field(static=True)
 
     def __init__(
-        self, weight: Any = 1.0, *, adaptive: bool = True, ridge: Any = None, pooled: bool = True, known: Any = None
+        self, weight: Any = 0.6, *, adaptive: bool = True, ridge: Any = None, pooled: bool = True, known: Any = None
     ) -> None:
         super().__init__(ridge, pooled=pooled, centre="zero", known=known)
         self.weight = check.scalar("weight", check.positive("weight", weight, zero=True))

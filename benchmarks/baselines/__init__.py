@@ -1,0 +1,1 @@
+"""What a researcher would write without jaxlc."""
