@@ -108,15 +108,13 @@ def exploration() -> None:
     for make in lc.gls, lc.Learner:
         result = lc.study(unexplored(), make(1.0, [1.0, 0.0]), episodes=10**6, runs=200)
         late = np.median(result.regret_at([10**4, 10**6]), axis=0)
-        print(
-            f"{make.__name__}: median regret {late[0]:.3g} at 10^4, {late[1]:.3g} at 10^6, slope {np.log10(late[1] / late[0]) / 2:.2f}"
-        )
+        slope = np.log10(late[1] / late[0]) / 2
+        print(f"{make.__name__}: median regret {late[0]:.3g} at 10^4 and {late[1]:.3g} at 10^6, slope {slope:.2f}")
     for B0 in 1.0, 0.0:
         for make in lc.gls, lc.Learner:
             result = lc.study(CASES["fuel_jumps"].problem(), make(0.8, B0), episodes=EPISODES, runs=200)
-            print(
-                f"fuel_jumps, B0={B0:g}, {make.__name__}: {result.stalled.sum()} of 200 stalled, regret {result.regret[:, -1].mean():.3g}"
-            )
+            stalled, regret = result.stalled.sum(), result.regret[:, -1].mean()
+            print(f"fuel_jumps, B0={B0:g}, {make.__name__}: {stalled} of 200 stalled, mean regret {regret:.3g}")
 
 
 def sparse_system(n: int) -> lc.Problem:
@@ -138,9 +136,7 @@ def estimators() -> None:
         result = lc.study(problem, learner, episodes=EPISODES, runs=200)
         squares = ((result.final_A - A) ** 2).sum((1, 2)) + ((result.final_B - B) ** 2).sum((1, 2))
         errors.append(squares.mean() ** 0.5)
-    print(
-        f"root mean square error of (A, B): ridge {errors[0]:.3g}, robust {errors[1]:.3g}, ratio {errors[1] / errors[0]:.2f}"
-    )
+    print(f"RMS error of (A, B): ridge {errors[0]:.3g}, robust {errors[1]:.3g}, ratio {errors[1] / errors[0]:.2f}")
     ridge, lasso = (
         regrets(sparse_system(40), lc.Learner(0.0, np.zeros((40, 20)), estimator=estimator), 8).mean()
         for estimator in (lc.estimators.Ridge(), lc.estimators.Lasso())

@@ -95,7 +95,7 @@ def rollout(chain: Chain) -> Rollout:
 
 
 def simulator(chain: Chain, act: Any) -> Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """A function from a policy's table, which `act` reads, and a number of episodes to their states, actions and costs."""
+    """A function from a policy's table, which `act` reads, and a number of episodes to states, actions and costs."""
     n, k, steps, rate, q, dt, step = chain.n, chain.k, chain.steps, chain.rate, chain.q, chain.dt, _step(chain)
 
     @kernel

@@ -37,7 +37,7 @@ def command() -> Row:
 
         scratch = tempfile.TemporaryDirectory()
         os.environ.pop("JAX_ENABLE_COMPILATION_CACHE", None)
-        os.environ["JAXLC_CACHE"] = str(Path(scratch.name, "cache"))
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(scratch.name, "cache"))
         study = Path(scratch.name, "paper.toml")
         study.write_text(
             f'precision = "{precision}"\n'

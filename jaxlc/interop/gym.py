@@ -42,7 +42,8 @@ class GymEnvironment(gymnasium.Env[np.ndarray, np.ndarray]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        key = jax.random.wrap_key_data(self.np_random.integers(2**32, size=2, dtype=np.uint32), impl="threefry2x32")
+        words: Any = self.np_random.integers(2**32, size=2, dtype=np.uint32)
+        key = jax.random.wrap_key_data(words, impl="threefry2x32")
         self._state, observation = self.environment.reset(key)
         return np.array(observation, np.float32), {}
 

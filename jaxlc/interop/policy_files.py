@@ -32,7 +32,8 @@ def save_policy(path: str | os.PathLike[str], policy: Policy) -> None:
     """
     if not isinstance(policy, Policy):
         raise TypeError(f"policy must be a plan or an AffinePolicy, but got {policy!r:.60}")
-    path, arrays = Path(path), {}
+    path = Path(path)
+    arrays: dict[str, np.ndarray] = {}
     if path.exists():
         try:
             _read(path)
@@ -81,7 +82,7 @@ def load_policy(path: str | os.PathLike[str], problem: Problem | None = None) ->
                     raise ValueError(f"problem must have {sizes[0]} states and {sizes[1]} actions, as {path} does")
                 return problem
             case {"module": module, "type": name, "fields": fields}:
-                kind = getattr(importlib.import_module(module), name, None) if module.startswith(_PACKAGES) else None
+                kind: Any = module.startswith(_PACKAGES) and getattr(importlib.import_module(module), name, None)
                 if not _is_ours(kind) or set(fields) != set(_fields(kind)):
                     raise ValueError(f"{path} describes a {module}.{name} that this version of jaxlc does not have")
                 values = {field: built(value) for field, value in fields.items()}

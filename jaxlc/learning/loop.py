@@ -89,7 +89,8 @@ def run(problem: Problem, learner: Learner, course: Course, key: Array, optimum:
     sizes = batch_sizes(course)
     slots = np.searchsorted(course.recorded, np.arange(phases)).astype(np.int32)
     start = _Carry(learner.init(problem), jnp.int32(0), jnp.zeros(()), jnp.zeros((len(course.recorded) + 1, n, n + k)))
-    end, (gap, squares) = lax.scan(phase, start, (sizes, slots))
+    inputs: tuple[Any, ...] = sizes, slots
+    end, (gap, squares) = lax.scan(phase, start, inputs)
 
     def error(columns: slice) -> Array:
         size = (true_theta[:, columns] ** 2).sum()

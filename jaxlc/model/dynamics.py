@@ -77,7 +77,8 @@ class Dynamics(eqx.Module):
         b = None if b is None else coefficient("b", b)
         controlled = isinstance(sigma, ControlledDiffusion)
         sigma = sigma if controlled else coefficient("sigma", sigma)
-        sizes = [value.shape[0] for value in (A, B, b, None if controlled else sigma) if getattr(value, "ndim", 0)]
+        given = [value for value in (A, B, b, None if controlled else sigma) if value is not None]
+        sizes = [value.shape[0] for value in given if value.ndim]
         self.n = n = sizes[0] if sizes else (jumps is not None and jumps.marks.size) or 1
         self.k = k = 1 if omitted else _columns(B, n)
         self.A, self.B = shaped("A", A, (n, n)), shaped("B", B, (n, k))

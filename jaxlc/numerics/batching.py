@@ -108,7 +108,7 @@ def in_windows(rows: Callable[[Array], T], count: int, width: int) -> T:
 
     firsts = windows(count, width)
     empty = jax.tree.map(lambda y: jnp.zeros((count, *y.shape[1:]), y.dtype), rows.eval_shape(firsts[0]))
-    return lax.scan(fill, empty, firsts)[0]
+    return lax.scan(fill, empty, jnp.asarray(firsts))[0]
 
 
 def windows(count: int, width: int) -> np.ndarray:

@@ -123,7 +123,7 @@ def _solve_closed(X: Array, P: Array, right: Array, smooth: bool) -> Array:
 
     def unsettled(power: Array) -> Array:
         """Whether the factors after this power's still count. Its trace bounds its eigenvalues."""
-        return ~(fold(lax.add, diagonal(power), -3) ** 2 <= max(jnp.finfo(X.dtype).eps, 1e-14))
+        return ~(fold(lax.add, diagonal(power), -3) ** 2 <= max(float(jnp.finfo(X.dtype).eps), 1e-14))
 
     def square(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         count, power, Y, active = carry

@@ -105,7 +105,7 @@ def _polynomial(x: Array, coefficients: Sequence[Any]) -> Array:
 def _log_polynomial(degree: int) -> list[float]:
     """log(1 + y) / y for 1 + y within sqrt(2) of 1."""
     fit = np.polynomial.Chebyshev.interpolate(lambda y: np.log1p(y) / y, degree, domain=[0.5**0.5 - 1, 2**0.5 - 1])
-    return fit.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    return [float(c) for c in fit.convert(kind=np.polynomial.Polynomial).coef]
 
 
 def log(u: Array) -> Array:

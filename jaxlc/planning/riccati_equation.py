@@ -57,7 +57,7 @@ def riccati(
     for name in batched.keys() & {"Q", "R", "G"}:
         batched[name] = check.symmetric(name, batched[name])
         check.require_definite(name, batched[name], strict=name == "R")
-    first = given | {name: value[(0,) * (value.ndim - 2)] for name, value in batched.items()}
+    first: dict[str, Any] = given | {name: value[(0,) * (value.ndim - 2)] for name, value in batched.items()}
     problem = Problem(Dynamics(first.pop("A"), first.pop("B")), Cost(**first), horizon, steps=steps)
     require_convex(problem)
     batch = {
@@ -95,7 +95,7 @@ def finite_or_stiff(solve: Callable[[bool], T], problem: Problem, witness: Calla
 
 @functools.partial(entry, static=("stiff",))
 def _solutions(problem: Problem, batch: dict[str, Array], stiff: bool) -> Array:
-    def one(matrices: dict[str, Array]) -> Array:
+    def one(matrices: dict[str, Any]) -> Array:
         weights = {name: matrices[name] for name in matrices.keys() - {"A", "B"}}
         model = problem.with_drift(matrices.get("A", problem.dynamics.A), matrices.get("B", problem.dynamics.B))
         return solve_riccati(replace(model, cost=replace(model.cost, **weights)), Mesh(problem.steps), stiff)[0]
@@ -142,7 +142,7 @@ def _flowed(form: _Reduced, G: Array, step: Array, *, mesh: Mesh, smooth: bool) 
     def back(P: Array, level: Array) -> tuple[Array, Array]:
         return riccati_step(flows[level] if mesh.depth else flows[0], P, smooth=smooth), (P + transpose(P)) / 2
 
-    P = lax.scan(back, G, np.append(0, mesh.levels).astype(np.int32), reverse=True)[1]
+    P = lax.scan(back, G, jnp.asarray(np.append(0, mesh.levels), jnp.int32), reverse=True)[1]
     K = -product(form.gain, P)
     return P, K if form.K0 is None else K + form.K0[None]
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxlc.model.functions import varies
@@ -18,7 +19,7 @@ class Gains(NamedTuple):
     K: Array  # [times, k, n] or [times, k, n + 1]
     dither: Array | None = None  # [times, k, k]
 
-    def at(self, index: Array) -> Gains:
+    def at(self, index: np.ndarray) -> Gains:
         """The rows `index` of each table."""
         return jax.tree.map(lambda table: table if len(table) == 1 else table[index], self)
 

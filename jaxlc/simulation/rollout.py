@@ -59,7 +59,7 @@ def _feedback_rollout(scheme: Scheme, policy: Policy, stream: Stream, episodes: 
         return advance(scheme, i, x, a, total), (x, a, None if total is free else total)
 
     draws = normals(stream.branch(DITHER), episodes, problem.steps, problem.k * isinstance(policy, Dithered))
-    inputs = jnp.arange(problem.steps), problem.times[:-1], noise, draws
+    inputs: tuple[Array, ...] = jnp.arange(problem.steps), problem.times[:-1], noise, draws
     end, (x, a, total) = lax.scan(step, starts(scheme, stream, episodes), inputs)
     return Tile(jnp.concatenate([x, end[None]]), a, noise if total is None else total)
 

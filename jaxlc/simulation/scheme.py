@@ -58,7 +58,9 @@ def discretise(problem: Problem) -> Scheme:
         sigma = dynamics.sigma
         if isinstance(sigma, ControlledDiffusion):
             return Scheme(problem, A, B, b, None, None, None)
-        return Scheme(problem, A, B, b, jnp.sqrt(dt) * (along(sigma, times) if sigma.ndim else sigma), None, None)
+        return Scheme(
+            problem, A, B, b, jnp.sqrt(dt) * (along(sigma, times) if sigma.ndim else at(sigma, 0.0)), None, None
+        )
     step = jax.vmap(functools.partial(_transition, problem))(jnp.asarray(times if varies(dynamics) else times[:1]))
     B, b = step.forced[..., : problem.k] / dt, None if dynamics.b is None else step.forced[..., -1] / dt
     ladder = None if dynamics.jumps is None else _ladder(along(dynamics.A, times + dt / 2) * dt)

@@ -60,4 +60,4 @@ def _closed_loops(problem: Problem, policy: Policy) -> tuple[Array, Array]:
         A, B = (table[jnp.minimum(i, len(table) - 1)] for table in (scheme.A, scheme.B))
         return at(problem.dynamics.A, t) + at(problem.dynamics.B, t) @ K, A + B @ K
 
-    return jax.vmap(rates)(np.unique(np.linspace(0, problem.steps - 1, _SAMPLES).astype(np.int32)))
+    return jax.vmap(rates)(jnp.linspace(0, problem.steps - 1, min(problem.steps, _SAMPLES), dtype=jnp.int32))

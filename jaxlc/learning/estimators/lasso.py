@@ -67,5 +67,5 @@ def _shrunk(gram: Array, pull: Array, start: Array, level: Array, free: Any, cha
         unsettled = (jnp.abs(new - ahead) > 1e-5 * (step * level + jnp.abs(new))).any()
         return count + 1, new, new + momentum / (momentum + 3) * (new - change), momentum, unsettled
 
-    first = (jnp.int32(0), change, change, jnp.zeros((len(change), 1)), jnp.bool_(True))
+    first: tuple[Array, ...] = (jnp.int32(0), change, change, jnp.zeros((len(change), 1)), jnp.bool_(True))
     return lax.while_loop(lambda carry: carry[4] & (carry[0] < 5000), iterate, first)[1]

@@ -56,7 +56,7 @@ class Ridge(Estimator):
         """The gram matrix, the ridge and the right-hand side [n + k, n] that the change in theta solves."""
         gram, cross = state.pooled if self.pooled else latest
         ridge = self.penalty(state)
-        centre = {"zero": 0.0, "guess": state.guess, "last": state.theta, "given": self.prior}[self.centre]
+        centre: Any = {"zero": 0.0, "guess": state.guess, "last": state.theta, "given": self.prior}[self.centre]
         return gram, ridge, cross + ridge[:, None] * (centre - state.theta).T
 
     def fit(self, state: State, latest: Statistics) -> Array:
