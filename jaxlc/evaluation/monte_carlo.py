@@ -22,7 +22,7 @@ from jaxlc.model.problem import Problem
 from jaxlc.numerics.dense import matmul
 from jaxlc.numerics.loops import LONGEST, bounded_loop
 from jaxlc.numerics.random import Stream, counters
-from jaxlc.numerics.xla import stored
+from jaxlc.numerics.xla import entry, stored
 from jaxlc.simulation.rollout import rollout
 from jaxlc.simulation.scheme import discretise
 
@@ -80,7 +80,7 @@ class _Tally(NamedTuple):
     """Progress. Tile 0 is redrawn with ever shorter steps until they are short enough, and then fits the surrogate."""
 
     tile: Array
-    count: Array  # double steps in a segment
+    pairs: Array  # double steps in a segment
     surrogate: Surrogate
     shift: Array  # tile 0's mean cost
     scale: Array  # and its mean size
@@ -88,7 +88,6 @@ class _Tally(NamedTuple):
     sums: Array  # of the products of 1, the martingales and the cost less `shift`, in units of `scale`
 
 
-@functools.partial(jax.jit, static_argnames="episodes")
 def sampled_cost(problem: Problem, policy: Policy, key: Array, episodes: int | None = None) -> Estimate:
     """The continuous-time cost of a bound policy, whatever the problem's own `steps` and `scheme`.
 
@@ -96,6 +95,11 @@ def sampled_cost(problem: Problem, policy: Policy, key: Array, episodes: int | N
     the standard error is 0.1% of the cost or the work reaches its limit, unless `episodes` says how many to take.
     An action that is not allowed, or a state that overflows, gives an infinite cost with a standard error of 0.
     """
+    return _sampled_cost(problem, policy, key, episodes=episodes)
+
+
+@functools.partial(entry, static=("episodes",))
+def _sampled_cost(problem: Problem, policy: Policy, key: Array, *, episodes: int | None) -> Estimate:
     traceable, controlled, cost = getattr(policy, "traceable", True), problem.dynamics.controlled, problem.cost
     edges = _EVEN if cost.G is None and cost.terminal is None else _GRADED
     rules = _Rules(
@@ -132,7 +136,7 @@ def sampled_cost(problem: Problem, policy: Policy, key: Array, episodes: int | N
 
 def _walk(kernel: _Kernel, tally: _Tally, tile: Array, smooth: bool) -> tuple[walking.Walk, Any]:
     """A tile's walk at the horizon, and what the surrogate is fitted to. Only a `smooth` one can be differentiated."""
-    count = tally.count
+    count = tally.pairs
 
     def cross(walk: walking.Walk, segment: Array) -> tuple[walking.Walk, Any]:
         prepared = kernel.prepare(segment, count)
@@ -187,13 +191,13 @@ def _tally(kernel: _Kernel, rules: _Rules) -> _Tally:
         luck = jnp.minimum(2 * (fine - coarse).std() / rules.tile**0.5, tolerance * scale)
         settled = jnp.isfinite(scale) & (change <= tolerance * scale + luck)
         # Without noise to smooth them the errors are erratic, and two long steps can agree by chance.
-        settled &= (fine.std() > 0.2 * scale) | (tally.count >= 20)
+        settled &= (fine.std() > 0.2 * scale) | (tally.pairs >= 20)
         hopeless = (walk.refused > 0).any()
-        last = settled | hopeless | (2 * tally.count > LONGEST)
+        last = settled | hopeless | (2 * tally.pairs > LONGEST)
         return tally._replace(
             tile=last.astype(jnp.int32),
-            count=jnp.where(last, tally.count, 2 * tally.count),
-            surrogate=Surrogate.fit(*record, fine),
+            pairs=jnp.where(last, tally.pairs, 2 * tally.pairs),
+            surrogate=Surrogate.fit(fine, *record),
             shift=jnp.where(hopeless & last, jnp.inf, fine.mean()),
             scale=jnp.where(scale > 0, scale, 1.0),
             bias=jnp.where(settled, 0.0, change),
@@ -208,7 +212,7 @@ def _tally(kernel: _Kernel, rules: _Rules) -> _Tally:
         if rules.episodes is not None:
             more = done < -(-rules.episodes // rules.tile)
         else:
-            work = done.astype(float) * tally.count.astype(float) * (2.0 * rules.segments * rules.tile * rules.n**0.5)
+            work = done.astype(float) * tally.pairs.astype(float) * (2.0 * rules.segments * rules.tile * rules.n**0.5)
             # A few tiles may have missed the rare costly paths, so they must show a smaller error than many.
             aim = PRECISION * jnp.minimum(done.astype(float) / 16, 1.0)
             more = (work < rules.work) & ((done == 0) | (stderr > aim * jnp.abs(mean)))

@@ -35,7 +35,7 @@ class Surrogate(NamedTuple):
         return stored(Surrogate(*(rows[before] + part * (rows[segment] - rows[before]) for rows in self)))
 
     @classmethod
-    def fit(cls, x: Array, cost: Array, noise: Array, total: Array) -> Surrogate:
+    def fit(cls, total: Array, x: Array, cost: Array, noise: Array) -> Surrogate:
         """Regress backwards, from the segments' ends: states and summed noise [segments, n, m], costs [segments, m].
 
         `total` [m] includes the terminal cost. Each segment's own noise is taken out of the state that it

@@ -200,6 +200,12 @@ def test_a_grid_that_is_too_large_is_refused(n, nodes, message):
         lc.plan(lc.Problem(lc.Dynamics(np.eye(n), 1.0), lc.Cost(R=1.0)), lc.GridPlanner(nodes=nodes))
 
 
+def test_controlled_noise_needs_actions_on_the_simplex():
+    dynamics = lc.Dynamics(0.0, [[1.0, -1.0]], lc.ControlledDiffusion([1.0, 0.5]))
+    with pytest.raises(ValueError, match="simplex"):
+        lc.plan(lc.Problem(dynamics, lc.Cost(R=1.0, penalty=lc.penalties.Box(0, 1))))
+
+
 def test_only_the_default_planner_learns_more_coarsely():
     assert lc.GridPlanner().for_learning() == lc.GridPlanner("coarse")
     assert lc.GridPlanner(nodes=61).for_learning() == lc.GridPlanner(nodes=61)

@@ -85,6 +85,12 @@ class GridPlanner(Planner):
     def check(self, problem: Problem) -> None:
         if problem.n > MAX_STATES:
             raise ValueError(f"GridPlanner takes at most {MAX_STATES} states, but got {problem.n}: use NeuralPlanner")
+        penalty = problem.cost.penalty
+        if problem.dynamics.controlled and (penalty is None or not penalty.terms().simplex):
+            raise ValueError(
+                "penalty must keep the action on the simplex under a ControlledDiffusion, as Entropy does, "
+                f"but got {type(penalty).__name__}"
+            )
         nodes, slices = self._resolution(problem)
         if (entries := (slices + 1) * problem.n * nodes**problem.n) > MAX_ENTRIES:
             raise ValueError(

@@ -146,7 +146,7 @@ def _interpolation_error(mesh: Mesh, Y: Array, z: Array) -> tuple[Array, Array]:
         bend = jnp.clip(ahead - behind, -limit, limit) * mesh.at_nodes(1 / mesh.widths)[axis][None]
         errors.append(stored(variance[axis][None] / 2 * bend))
     skew = stored((2 * fraction - 1) * width / 6)
-    return sum(errors[1:], errors[0]), sum(skew[axis] * error[axis] for axis, error in enumerate(errors))
+    return sum(errors[1:], errors[0]), inner(skew, jnp.stack([error[axis] for axis, error in enumerate(errors)]))
 
 
 def _inverse(matrix: Array) -> Array:
