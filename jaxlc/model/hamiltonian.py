@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxlc.model.columns import length, ratio, total
 from jaxlc.model.cost import Cost
 from jaxlc.model.functions import at
-from jaxlc.model.penalties.proximal import direct_form, minimise
+from jaxlc.model.penalties.proximal import direct_form, minimise, only_norms
 from jaxlc.model.penalties.terms import Terms
 from jaxlc.model.running import action_slope, reads, running_value
 from jaxlc.model.solvers import Map, descend, fixed_point
@@ -80,16 +80,22 @@ def _best_action(cost: Cost, t: Array, x: Array, price: Array) -> Array:
 
 def _quadratic(terms: Terms, R: Array, price: Array) -> Array:
     """The minimiser for a full R, in the metric of R's diagonal, so that the actions' units do not matter."""
-    diagonal = lax.stop_gradient(jnp.diagonal(R)[:, None])
-    unit = ratio(1.0, jnp.sqrt(diagonal))
-    metric = diagonal * jnp.linalg.eigvalsh(lax.stop_gradient(R) * unit * unit.T)[-1]
-    prox = functools.partial(minimise, terms)
+    diagonal, prox = lax.stop_gradient(jnp.diagonal(R)[:, None]), functools.partial(minimise, terms)
 
     def gradient(a: Array) -> Array:
         return price + apply(R, a)
 
-    solve = functools.partial(descend, gradient, prox, metric=metric, adaptive=False)
-    return fixed_point(gradient, prox, jnp.zeros_like(price), metric, solve)
+    def in_metric(shape: Array) -> Array:
+        unit = ratio(1.0, jnp.sqrt(shape))
+        metric = shape * jnp.linalg.eigvalsh(lax.stop_gradient(R) * unit * unit.T)[-1]
+        solve = functools.partial(descend, gradient, prox, metric=metric, adaptive=False)
+        return fixed_point(gradient, prox, jnp.zeros_like(price), metric, solve)
+
+    if not only_norms(terms):
+        return in_metric(diagonal)
+    # In a round metric these terms have a closed-form prox, which is worth a few more steps.
+    even = diagonal.max() < 10 * diagonal.min()
+    return lax.cond(even, lambda: in_metric(jnp.ones((1, 1))), lambda: in_metric(diagonal))
 
 
 def _smooth(terms: Terms, gradient: Map, price: Array) -> Array:

@@ -26,7 +26,7 @@ def direct_form(terms: Terms, R: Array) -> tuple[Array | bool, Array | None]:
         return True, R
     if terms.divergences and not terms.radial:
         return jnp.all(R == 0), None
-    d = R[:1, :1] if _only_norms(terms) else jnp.diagonal(R)[:, None]
+    d = R[:1, :1] if only_norms(terms) else jnp.diagonal(R)[:, None]
     return jnp.all(d * jnp.eye(len(R)) == R), d
 
 
@@ -43,10 +43,10 @@ def minimise(terms: Terms, price: Array, d: Array | None) -> Array:
         return _scalar(terms, price, d)
     if not terms.radial:
         return _without_radial(terms, price, d)
-    return _isotropic(terms, price, d) if len(d) == 1 and _only_norms(terms) else _radial(terms, price, d)
+    return _isotropic(terms, price, d) if len(d) == 1 and only_norms(terms) else _radial(terms, price, d)
 
 
-def _only_norms(terms: Terms) -> bool:
+def only_norms(terms: Terms) -> bool:
     """Whether there is an L2 or a Ball, with at most an L1 beside them."""
     return terms.radial and not terms.simplex and terms.squared is None and terms.low is None
 
