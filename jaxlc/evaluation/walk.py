@@ -19,6 +19,7 @@ from jaxlc.model.functions import Varying, replace, varies
 from jaxlc.model.policies import Dithered, Plan, Policy
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.dense import apply, inner, matmul
+from jaxlc.numerics.loops import added
 from jaxlc.numerics.random import Stream
 from jaxlc.numerics.xla import stored
 from jaxlc.simulation.noise import free_noise, normals, starts
@@ -134,7 +135,7 @@ def _heun(
     a, noises = stored(policy.act(t, path.x)), [step.noise for step in steps]
     if isinstance(sigma := problem.dynamics.sigma, ControlledDiffusion):
         factors = _chosen_factors(sigma, t, dt, path.x, a)
-        noises = [step.noise + (factors * step.draws[:, None]).sum((0, 2)) for step in steps]  # type: ignore[index]
+        noises = [step.noise + added(added(factors * step.draws[:, :, None])) for step in steps]  # type: ignore[index]
 
     def land(a: Array) -> Array:
         x = path.x
@@ -150,8 +151,8 @@ def _heun(
 
 
 def _chosen_factors(sigma: ControlledDiffusion, t: Array, dt: Array, x: Array, a: Array) -> Array:
-    """sqrt(a_i dt) s_i, [k, n, d, m]."""
-    return jnp.sqrt(dt * jnp.maximum(a, 1e-30))[:, None, None] * sigma.at(t, x)
+    """The columns of sqrt(a_i dt) s_i, [k, d, n, m]."""
+    return stored(jnp.sqrt(dt * jnp.maximum(a, 1e-30))[:, None, None] * jnp.swapaxes(sigma.at(t, x), 1, 2))
 
 
 def _covariance(problem: Problem, t: Array, dt: Array, step: _Step, x: Array, a: Array) -> Array:
@@ -159,7 +160,7 @@ def _covariance(problem: Problem, t: Array, dt: Array, step: _Step, x: Array, a:
     if not isinstance(sigma := problem.dynamics.sigma, ControlledDiffusion):
         return step.covariance[..., None]
     factors = _chosen_factors(sigma, t, dt, x, a)
-    return step.covariance[..., None] + (factors[:, :, None] * factors[:, None]).sum((0, 3))
+    return stored(step.covariance[..., None] + added(added(factors[:, :, :, None] * factors[:, :, None])))
 
 
 def _martingales(policy: Policy, surrogate: Surrogate, t: Array, mean: Array, noise: Array, covariance: Array) -> Array:
@@ -167,11 +168,13 @@ def _martingales(policy: Policy, surrogate: Surrogate, t: Array, mean: Array, no
     centre, scale, slope, curvature, size = surrogate
     offset = mean - centre[:, None]
     first = stored(inner(slope[:, None] + apply(curvature, offset), noise))
-    second = stored(inner(noise, apply(curvature, noise)) - (curvature[..., None] * covariance).sum((0, 1)))
+    second = stored(
+        inner(noise, apply(curvature, noise)) - inner(curvature.reshape(-1, 1), covariance.reshape(curvature.size, -1))
+    )
     standard = offset / scale[:, None]
     far = 1 - 1 / (1 + inner(standard, standard) / (4 * len(mean)))
     plan = policy.plan if isinstance(policy, Dithered) else policy
     planned = inner(plan.costate(t, mean), noise) if isinstance(plan, Plan) else first * far**2
     # A fast closed loop forgets its state within a segment, which leaves the surrogate little to fit.
-    plain = inner(noise, noise / scale[:, None] ** 2) - (jnp.diagonal(covariance).T / scale[:, None] ** 2).sum(0)
+    plain = inner(noise, noise / scale[:, None] ** 2) - inner(jnp.diagonal(covariance).T, scale[:, None] ** -2)
     return jnp.stack([planned, first, second, first * far, second * far, size * plain])

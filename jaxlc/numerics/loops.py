@@ -1,4 +1,4 @@
-"""A loop of traced length that reverse mode can differentiate, in memory that grows with the root of its length."""
+"""Loops that XLA and reverse mode need written in a particular way."""
 
 from __future__ import annotations
 
@@ -17,6 +17,11 @@ _BLOCK = 64
 LONGEST = _BLOCK**2
 
 
+def added(terms: Array) -> Array:
+    """The sum over a short first axis, written out so that it fuses with its neighbours as a reduction would not."""
+    return sum(terms[1:], terms[0])
+
+
 @custom_vmap
 def _largest(count: Array) -> Array:
     """`count`, or under `vmap` the batch's largest, so that the branches that test it stay branches."""
@@ -29,7 +34,10 @@ def _largest_in_batch(size: int, batched: Any, counts: Array) -> tuple[Array, bo
 
 
 def bounded_loop(count: Array, body: Callable[[Array, T], T], carry: T) -> T:
-    """`body(index, carry)` for index = 0, ..., count - 1, where count is at most `LONGEST`."""
+    """`body(index, carry)` for index = 0, ..., count - 1, where count is at most `LONGEST`.
+
+    Reverse mode can differentiate it, in memory that grows with the root of that bound.
+    """
     most = _largest(count)
     blocks = -(-most // _BLOCK)
 

@@ -7,7 +7,7 @@ import itertools
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxlc.numerics.dense import matmul
 from jaxlc.numerics.xla import fresh, stored
@@ -54,7 +54,7 @@ def diffuse(mesh: Mesh, table: Array, covariance: Array, correlated: bool) -> Ar
     return table
 
 
-def local_change(mesh: Mesh, table: Array, covariance: Array) -> Array:
+def _local_change(mesh: Mesh, table: Array, covariance: Array) -> Array:
     """tr(covariance hess f) / 2, for a covariance [n, n, size^n] that differs from node to node."""
     change = jnp.zeros_like(table)
     for i, j in itertools.combinations_with_replacement(range(mesh.n), 2):
@@ -62,9 +62,28 @@ def local_change(mesh: Mesh, table: Array, covariance: Array) -> Array:
     return change
 
 
-def stabilised(mesh: Mesh, change: Array, covariance: Array) -> Array:
-    """A `local_change`, smoothed by as much as its step exceeds the explicit limit of stability."""
-    room = mesh.at_nodes(mesh.widths) ** 2 / 2
-    for axis in range(mesh.n):
-        change = _averaged(mesh, axis, change, jnp.maximum(mesh.n * covariance[axis, axis] - room[axis], 0.0).max())
+def _room(mesh: Mesh) -> np.ndarray:
+    """The variance [n, size^n] along each axis that one explicit step can take."""
+    return 0.7 * mesh.at_nodes(mesh.widths) ** 2 / mesh.n
+
+
+def explicit_steps(mesh: Mesh, covariance: Array) -> Array:
+    """How many explicit steps a covariance [n, n, size^n] needs, to be stable without smoothing."""
+    return jnp.stack([covariance[axis, axis] * (1 / room) for axis, room in enumerate(_room(mesh))]).max()
+
+
+def _stabilised(mesh: Mesh, change: Array, covariance: Array) -> Array:
+    """A `_local_change`, smoothed by as much as its step exceeds the explicit limit of stability."""
+    for axis, room in enumerate(_room(mesh)):
+        change = _averaged(mesh, axis, change, 2 * mesh.n * jnp.maximum(covariance[axis, axis] - room, 0.0).max())
     return change
+
+
+def diffuse_locally(mesh: Mesh, table: Array, covariance: Array) -> Array:
+    """`diffuse` to second order in time, for a covariance [n, n, size^n] that differs from node to node."""
+
+    def term(index: Array, partial: Array) -> Array:
+        change = _stabilised(mesh, _local_change(mesh, partial, covariance), covariance)
+        return table + change / (2 - index.astype(float))
+
+    return lax.fori_loop(0, 2, term, table)

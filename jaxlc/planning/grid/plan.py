@@ -37,7 +37,7 @@ class GridPlan(Plan):
         if self.curvature is None or not isinstance(dynamics.sigma, ControlledDiffusion):
             return price
         edge = CORE * EDGE / (1 - EDGE)
-        curvature = self._read(self.curvature, t, x, jnp.ones(()), lambda z: jnp.clip(z, -edge, edge))
+        curvature = stored(self._read(self.curvature, t, x, jnp.ones(()), lambda z: jnp.clip(z, -edge, edge)))
         covariances = action_covariances(dynamics.sigma, self.frame, t, x)
         return price + sum(covariances[:, row // n, row % n] * curvature[row][None] for row in range(n * n)) / 2
 

@@ -111,7 +111,10 @@ class GridPlanner(Planner):
     def _resolution(self, problem: Problem) -> tuple[int, int]:
         level = _LEVELS[self.level]
         slices = level.slices[problem.n - 1] * (2 if varies(problem) else 1)
-        return self.nodes or level.nodes[problem.n - 1], self.slices or slices
+        nodes = level.nodes[problem.n - 1]
+        if problem.dynamics.controlled:  # entropy leaves Y smooth, and the steps shrink with the square of the cells
+            nodes = max(nodes // 2 | 1, 13)
+        return self.nodes or nodes, self.slices or slices
 
     def solve(self, problem: Problem, key: Array | None = None, previous: Plan | None = None) -> GridPlan:
         """The plan for `problem`. Nothing is random, and nothing is carried over."""

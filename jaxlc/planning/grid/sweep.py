@@ -16,9 +16,10 @@ from jax import Array, lax
 from jaxlc.model.dynamics import ControlledDiffusion
 from jaxlc.model.functions import at, varies
 from jaxlc.model.problem import Problem
-from jaxlc.numerics.dense import apply, einsum, inner, matmul
+from jaxlc.numerics.dense import apply, inner, matmul
+from jaxlc.numerics.loops import added
 from jaxlc.numerics.xla import stored
-from jaxlc.planning.grid.diffusion import diffuse, local_change, stabilised
+from jaxlc.planning.grid.diffusion import diffuse, diffuse_locally, explicit_steps
 from jaxlc.planning.grid.frame import Frame
 from jaxlc.planning.grid.jumps import JumpOperator
 from jaxlc.planning.grid.mesh import Mesh
@@ -58,8 +59,8 @@ class _State(NamedTuple):
 
 def action_covariances(sigma: ControlledDiffusion, frame: Frame, t: Array, x: Array) -> Array:
     """Each action's covariance [k, n, n, m] in the grid's coordinates, at the columns x."""
-    factors = einsum("ij,kjdm->kidm", frame.inverse, sigma.at(t, x))
-    covariances = (factors[:, :, None] * factors[:, None, :]).sum(3)
+    factors = stored(apply(frame.inverse, jnp.moveaxis(stored(sigma.at(t, x)), 2, 0)))
+    covariances = added(factors[:, :, :, None] * factors[:, :, None])
     return jnp.broadcast_to(covariances, (*covariances.shape[:3], x.shape[1]))
 
 
@@ -74,14 +75,14 @@ def sweep(problem: Problem, mesh: Mesh, frame: Frame, noise: Noise, pace: Pace, 
 
     def chosen(t: Array, centre: Array, action: Array, z: Array = z) -> Array:
         assert sigma is not None
-        return (action[:, None, None] * action_covariances(sigma, frame, t, frame.states(centre, z))).sum(0)
+        return added(action[:, None, None] * action_covariances(sigma, frame, t, frame.states(centre, z)))
 
     def spread(fields: Fields, t: Array, centre: Array, action: Array, duration: Array) -> Fields:
         """The fields' means after `duration` of noise."""
         if sigma is not None:
             local, back = jax.vjp(lambda z: duration * chosen(t, centre, action, z), z)
             local, sloped = stored(local), back(mesh.gradient(fields.Y) / 2)[0]
-            fields = fields.changed(lambda table: table + stabilised(mesh, local_change(mesh, table, local), local))
+            fields = fields.changed(lambda table: diffuse_locally(mesh, table, local))
             fields = fields._replace(Y=fields.Y + sloped)
         if (jumps := noise.jumps) is not None:
             fields = fields.changed(lambda table: jumps.advance(table, duration))
@@ -90,13 +91,14 @@ def sweep(problem: Problem, mesh: Mesh, frame: Frame, noise: Noise, pace: Pace, 
         variance = stored(duration * covariance(t))
         return fields.changed(lambda table: diffuse(mesh, table, variance, varies(dynamics.sigma)))
 
-    def speed(t: Array, motion: Motion) -> Array:
+    def speed(t: Array, centre: Array, motion: Motion) -> Array:
         """One over the shortest time constant: the mean pull of the feedback, plus A's spectral radius or so."""
         A = apply(frame.inverse, apply(at(dynamics.A, t), frame.basis))
         pull = jnp.abs((inner(motion.push, z) * weights).sum()) / float(mesh.weights @ mesh.nodes[0] ** 2)
         fastest = pull + 2 * (apply(A, A) ** 2).sum() ** 0.25
         if sigma is not None:  # this noise is of first order in time
             fastest = 8 * jnp.maximum(fastest, 8 / problem.horizon)
+            fastest = jnp.maximum(fastest, pace.courant * explicit_steps(mesh, chosen(t, centre, motion.action)))
         return fastest if noise.jumps is None else jnp.maximum(fastest, noise.jumps.rate)
 
     def cross(state: _State, piece: tuple[Array, Array, Array, Array]) -> tuple[_State, Slices]:
@@ -107,7 +109,7 @@ def sweep(problem: Problem, mesh: Mesh, frame: Frame, noise: Noise, pace: Pace, 
         def step(carry: tuple[_State, Array, Array, Array]) -> tuple[_State, Array, Array, Array]:
             state, left, taken, kept = carry
             t, centre = start + left, first + left * course
-            wanted = jnp.nan_to_num(jnp.ceil(left * speed(t, state.motion) / pace.courant))
+            wanted = jnp.nan_to_num(jnp.ceil(left * speed(t, centre, state.motion) / pace.courant))
             length = left / jnp.clip(wanted, 1.0, (pace.most - taken).astype(float))
             both = state.length + length
             fields = spread(state.fields, t, centre, state.motion.action, both / 2).changed(stored)
