@@ -129,7 +129,8 @@ def test_minimum_fuel_without_noise():
     policy = lc.plan(problem)
     assert policy.value == pytest.approx(1.10513, rel=3e-3)
     assert lc.evaluate(problem, policy).mean == pytest.approx(1.10513, rel=3e-3)
-    assert np.mean(lc.simulate(problem, policy, key=KEY, episodes=1).a == 0) == pytest.approx(0.73, abs=0.04)
+    actions = lc.simulate(problem.with_steps(100), policy, key=KEY, episodes=1).a
+    assert np.mean(actions == 0) == pytest.approx(0.73, abs=0.025)
 
 
 @pytest.mark.parametrize("sigma", [[[0, 0], [0.5, 0]], [[0.5, 0], [0.5, 0]]])
