@@ -27,7 +27,6 @@ class Course:
     batches: tuple[int, ...]
     recorded: tuple[int, ...]  # the phases whose A and B are kept
     engine: str
-    strands: int = 1  # how many cores share the paths of one run
 
 
 def course_of(problem: Problem, learner: Learner, episodes: int, engine: str = "auto", record: Record = None) -> Course:

@@ -76,7 +76,8 @@ class Learner(eqx.Module):
         checked_planner(problem, self.planner)
         if varies(problem.dynamics.A, problem.dynamics.B):
             raise ValueError("A and B must be constant to be learned; `identify` fits ones that depend on time")
-        self._model(problem)
+        check.conform("A0", self.A0, (problem.n, problem.n))
+        check.conform("B0", self.B0, (problem.n, problem.k))
         self.estimator.check(problem.n, problem.k)
 
     def planner_for(self, problem: Problem) -> Planner:
@@ -138,10 +139,6 @@ class Learner(eqx.Module):
             previous=plan if state.previous is not None and isinstance(plan, Plan) else state.previous,
         )
 
-    def _model(self, problem: Problem) -> Problem:
-        n, k = problem.n, problem.k
-        return problem.with_drift(check.conform("A0", self.A0, (n, n)), check.conform("B0", self.B0, (n, k)))
-
 
 def _part(name: str, given: Any, kind: type, default: Any) -> Any:
     if given is not None and not isinstance(given, kind):
@@ -157,13 +154,15 @@ def _observed(paths: Any) -> list[tuple[str, Any]]:
 
 @entry
 def _init(learner: Learner, problem: Problem) -> State:
-    model = learner._model(problem)
-    p = problem.n + problem.k + learner.estimator.extra_regressors
+    n, k = problem.n, problem.k
+    guesses = (learner.A0, n), (learner.B0, k)
+    A, B = (guess.reshape(n, columns) if guess.ndim else guess * jnp.eye(n, columns) for guess, columns in guesses)
+    model, p = problem.with_drift(A, B), n + k + learner.estimator.extra_regressors
     planner = learner.planner_for(model).for_learning()
     return State(
         model,
-        jnp.concatenate([model.dynamics.A, model.dynamics.B], axis=1),  # type: ignore[list-item]
-        Statistics(jnp.zeros((p, p)), jnp.zeros((p, problem.n))),
+        jnp.concatenate([A, B], axis=1),
+        Statistics(jnp.zeros((p, p)), jnp.zeros((p, n))),
         scales_of(model),
         jnp.int32(0),
         jnp.zeros(()),

@@ -61,7 +61,7 @@ def run(problem: Problem, learner: Learner, course: Course, key: Array, optimum:
     true_theta = jnp.concatenate([problem.dynamics.A, problem.dynamics.B], axis=1)  # type: ignore[list-item]
     settled: list[Course] = []
 
-    def phase(carry: _Carry, inputs: tuple[Any, ...]) -> tuple[_Carry, tuple[Array, ...]]:
+    def phase(carry: _Carry, inputs: Any) -> tuple[_Carry, Any]:
         state, (batch, slot) = carry.state, inputs
         own = stream.branch(state.phase)
         policy = as_policy(learner.policy(state, jnp.stack(own.branch(0))), problem)
@@ -89,8 +89,7 @@ def run(problem: Problem, learner: Learner, course: Course, key: Array, optimum:
     sizes = batch_sizes(course)
     slots = np.searchsorted(course.recorded, np.arange(phases)).astype(np.int32)
     start = _Carry(learner.init(problem), jnp.int32(0), jnp.zeros(()), jnp.zeros((len(course.recorded) + 1, n, n + k)))
-    inputs: tuple[Any, ...] = sizes, slots
-    end, (gap, squares) = lax.scan(phase, start, inputs)
+    end, (gap, squares) = lax.scan(phase, start, (sizes, slots))
 
     def error(columns: slice) -> Array:
         size = (true_theta[:, columns] ** 2).sum()

@@ -129,9 +129,7 @@ def play(
         played = _gains(problem, policy, optimal.mesh).at(optimal.mesh.grid)
         if course.engine == "collapsed":
             return collapsed_statistics(truth, played, mismatch, stream, batch[0])
-    return path_statistics(
-        truth, played, mismatch, screen, stream, batch[1], _tile(problem, course.batches), course.strands
-    )
+    return path_statistics(truth, played, mismatch, screen, stream, batch[1], _tile(problem, course.batches))
 
 
 def _tile(problem: Problem, batches: tuple[int, ...]) -> int:

@@ -142,7 +142,7 @@ def _flowed(form: _Reduced, G: Array, step: Array, *, mesh: Mesh, smooth: bool) 
     def back(P: Array, level: Array) -> tuple[Array, Array]:
         return riccati_step(flows[level] if mesh.depth else flows[0], P, smooth=smooth), (P + transpose(P)) / 2
 
-    P = lax.scan(back, G, jnp.asarray(np.append(0, mesh.levels), jnp.int32), reverse=True)[1]
+    P = lax.scan(back, G, jnp.asarray(np.pad(mesh.levels, (1, 0))), reverse=True)[1]
     K = -product(form.gain, P)
     return P, K if form.K0 is None else K + form.K0[None]
 

@@ -42,18 +42,14 @@ def path_statistics(
     stream: Stream,
     batch: Array,
     tile: int,
-    strands: int = 1,
 ) -> Statistics:
-    """The statistics of `batch` (uint32) episodes of `policy`, simulated `tile` at a time.
-
-    The tiles are dealt to `strands` independent loops, which XLA runs on as many cores.
-    """
+    """The statistics of `batch` (uint32) episodes of `policy`, simulated `tile` at a time."""
     by_moments = isinstance(policy, Gains) and screen is None and tile >= max(8, truth.problem.n // 2)
-    kernel = functools.partial(_by_moments if by_moments else _by_steps, tiles=(tile, strands))
+    kernel = functools.partial(_by_moments if by_moments else _by_steps, tile=tile)
     return one_by_one(kernel, truth, policy, mismatch, screen, stream, batch)
 
 
-def _over_tiles(sums: Callable[[Array, Array], T], batch: Array, tile: int, strands: int) -> T:
+def _over_tiles(sums: Callable[[Array, Array], T], batch: Array, tile: int) -> T:
     """Add up `sums(episodes, played)` over tiles, by Kahan's method, so that a million tiles round like one."""
     sums = jax.jit(sums)
     numbers = counters((tile,))
@@ -63,23 +59,14 @@ def _over_tiles(sums: Callable[[Array, Array], T], batch: Array, tile: int, stra
         first, total, lost = carry
         term = jax.tree.map(jnp.add, sums(first + numbers, first + numbers < batch), lost)
         new = jax.tree.map(jnp.add, total, term)
-        return first + tile * strands, new, jax.tree.map(lambda term, new, old: term - (new - old), term, new, total)
+        return first + tile, new, jax.tree.map(lambda term, new, old: term - (new - old), term, new, total)
 
-    firsts = (jnp.uint32(strand * tile) for strand in range(strands))
-    totals = [lax.while_loop(lambda carry: carry[0] < batch, add, (first, zero, zero))[1] for first in firsts]
-    return jax.tree.map(lambda *parts: sum(parts[1:], parts[0]), *totals)
+    return lax.while_loop(lambda carry: carry[0] < batch, add, (jnp.uint32(0), zero, zero))[1]
 
 
-@functools.partial(jax.jit, static_argnames="tiles")
+@functools.partial(jax.jit, static_argnames="tile")
 def _by_moments(
-    truth: Scheme,
-    gains: Gains,
-    mismatch: Mismatch,
-    screen: None,
-    stream: Stream,
-    batch: Array,
-    *,
-    tiles: tuple[int, int],
+    truth: Scheme, gains: Gains, mismatch: Mismatch, screen: None, stream: Stream, batch: Array, *, tile: int
 ) -> Statistics:
     loop, n = close_loop(truth, gains), truth.problem.n
     constant = gains.K.shape[-1] > n
@@ -91,11 +78,11 @@ def _by_moments(
         v = masked(jnp.concatenate(rows, axis=1), played)
         return per_step(v, v), per_step(v, noise)
 
-    sums = expanded(*_over_tiles(moments, batch, *tiles), action_map(gains, n, constant))
+    sums = expanded(*_over_tiles(moments, batch, tile), action_map(gains, n, constant))
     return from_noise(sums, mismatch.slope, truth.problem.dt)
 
 
-@functools.partial(jax.jit, static_argnames="tiles")
+@functools.partial(jax.jit, static_argnames="tile")
 def _by_steps(
     truth: Scheme,
     policy: Policy | Gains,
@@ -104,7 +91,7 @@ def _by_steps(
     stream: Stream,
     batch: Array,
     *,
-    tiles: tuple[int, int],
+    tile: int,
 ) -> Statistics:
     def statistics(episodes: Array, played: Array) -> Statistics:
         x, a, noise = rollout(truth, policy, stream, episodes)
@@ -112,4 +99,4 @@ def _by_steps(
         residual = apply(mismatch.slope, z) + (noise if mismatch.offset is None else noise + mismatch.offset)
         return summed(z, residual, truth.problem.dt, screen, played)
 
-    return _over_tiles(statistics, batch, *tiles)
+    return _over_tiles(statistics, batch, tile)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,7 @@ class Tile(NamedTuple):
 def tile_size(problem: Problem, episodes: int) -> int:
     """How many of these episodes to simulate at a time: what a CPU's cache holds, or what keeps a GPU busy."""
     numbers = problem.steps * max(problem.n, problem.k)
-    most = min(max(256, 2**16 // numbers), 2**23 // numbers) if on_cpu() else 2**22 // numbers
+    most = min(max(256, 2**19 // numbers), 1024, 2**23 // numbers) if on_cpu() else 2**22 // numbers
     return min(episodes, 1 << max(most, 1).bit_length() - 1)
 
 
@@ -52,14 +52,14 @@ def rollout(scheme: Scheme, policy: Policy | Gains, stream: Stream, episodes: Ar
 def _feedback_rollout(scheme: Scheme, policy: Policy, stream: Stream, episodes: Array) -> Tile:
     problem, noise = scheme.problem, free_noise(scheme, stream, episodes)
 
-    def step(x: Array, inputs: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array, Array | None]]:
+    def step(x: Array, inputs: Any) -> tuple[Array, Any]:
         i, t, free, z = inputs
         a = stored(policy.perturbed(t, x, z) if isinstance(policy, Dithered) else policy.act(t, x))
         total = with_chosen_noise(problem, i, x, a, free, stream, episodes)
         return advance(scheme, i, x, a, total), (x, a, None if total is free else total)
 
     draws = normals(stream.branch(DITHER), episodes, problem.steps, problem.k * isinstance(policy, Dithered))
-    inputs: tuple[Array, ...] = jnp.arange(problem.steps), problem.times[:-1], noise, draws
+    inputs = jnp.arange(problem.steps), problem.times[:-1], noise, draws
     end, (x, a, total) = lax.scan(step, starts(scheme, stream, episodes), inputs)
     return Tile(jnp.concatenate([x, end[None]]), a, noise if total is None else total)
 

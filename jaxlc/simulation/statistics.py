@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import abc
+import functools
+import operator
 from typing import NamedTuple
 
 import equinox as eqx
@@ -10,9 +12,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlc.numerics.dense import apply, einsum, matmul
-from jaxlc.numerics.xla import stored
+from jaxlc.numerics.xla import on_cpu, stored
 from jaxlc.simulation.gains import Gains
 from jaxlc.simulation.scheme import Scheme
+
+_FOLD = 32
 
 
 class Statistics(NamedTuple):
@@ -52,7 +56,13 @@ def masked(columns: Array, played: Array | None) -> Array:
 
 def per_step(left: Array, right: Array) -> Array:
     """left right' [steps, i, j] for left [steps, i, m] and right [steps, j, m]."""
-    return einsum("tim,tjm->tij", left, right)
+    columns = left.shape[-1]
+    if not on_cpu() or left.shape[1] * right.shape[1] > 36 or columns % _FOLD:
+        return einsum("tim,tjm->tij", left, right)
+    # BLAS is slow on so few rows. Fold the columns onto one vector's worth first.
+    blocks = (left[:, :, None, j : j + _FOLD] * right[:, None, :, j : j + _FOLD] for j in range(0, columns, _FOLD))
+    folded = stored(functools.reduce(operator.add, blocks))
+    return matmul(folded.reshape(-1, _FOLD), jnp.ones(_FOLD)).reshape(folded.shape[:-1])
 
 
 def over_steps(left: Array, right: Array) -> Array:

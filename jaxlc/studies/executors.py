@@ -17,8 +17,9 @@ import jax
 import threadpoolctl
 
 from jaxlc.numerics.batching import LANE_SIZE
+from jaxlc.numerics.threads import cores
 from jaxlc.studies.chunks import Chunk, Job
-from jaxlc.studies.sizing import Machine, cores, require_room_to_run, working_bytes
+from jaxlc.studies.sizing import Machine, require_room_to_run, working_bytes
 
 _REMOTE_WINDOW = 32  # chunks on offer even to a cluster with no workers yet, so that an adaptive one grows
 _UNPACKING = threading.Lock()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -33,11 +32,6 @@ class Machine(NamedTuple):
         """The machine that `device` is."""
         limit = None if device.platform == "cpu" else (device.memory_stats() or {}).get("bytes_limit")
         return cls(device.platform, limit or host_memory())
-
-
-def cores() -> int:
-    """How many cores this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @functools.cache
