@@ -35,6 +35,11 @@ def apply(matrix: ArrayLike, columns: Array) -> Array:
     return functools.reduce(operator.add, terms)
 
 
+def row(table: Array, i: Array) -> Array:
+    """Entry i of a table over time, which has length 1 if it is constant."""
+    return table[0] if len(table) == 1 else lax.dynamic_index_in_dim(table, i, 0, False, allow_negative_indices=False)
+
+
 def inner(a: Array, b: Array) -> Array:
     """The inner products [..., m] of the columns of a and b [..., i, m]."""
     if a.shape[-2] > UNROLLED:

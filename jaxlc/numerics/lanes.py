@@ -53,7 +53,7 @@ def product(a: Array, b: Array) -> Array:
 
 def fold(combine: Callable[[Array, Array], Array], a: Array, axis: int) -> Array:
     """Reduce the rows (axis -3) or columns (-2) by `lax.add` or `lax.max`, keeping the axis, in a form that fuses."""
-    if a.shape[-1] == 1 and a.shape[axis] > UNROLLED:
+    if a.shape[-1] == 1 and min(a.shape[-3:-1]) > UNROLLED:
         return (jnp.sum if combine is lax.add else jnp.max)(stored(a[..., 0]), axis + 1, keepdims=True)[..., None]
     return functools.reduce(combine, (_cut(a, i, axis) for i in range(a.shape[axis])))
 
@@ -129,7 +129,11 @@ def triangular_factor(a: Array) -> Array:
         top = jnp.where(square == 0, here, overlaps / length)
         return jnp.where(row == c, top, a - column * jnp.where(square == 0, 0.0, (top + here) / (length + corner)))
 
-    return _over_columns(reflect, stored(a), n)[:n]
+    if n <= 2 * UNROLLED:
+        return _over_columns(reflect, stored(a), n)[:n]
+    done = n // 3  # the other columns need only what lies below and to the right of these
+    a = _over_columns(reflect, stored(a), done)
+    return jnp.concatenate([a[:done], jnp.pad(triangular_factor(a[done:, done:]), ((0, 0), (done, 0), (0, 0)))])
 
 
 def solve_one(a: Array, b: Array) -> Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlc.numerics.batching import lanewise
+from jaxlc.numerics.dense import row
 from jaxlc.numerics.doubling import linear_flow, pairing
 from jaxlc.numerics.lanes import norm, product, transpose
 from jaxlc.numerics.xla import stored
@@ -48,20 +49,13 @@ def integrate(loop: ClosedLoop, lengths: Array, start: Array, states: int) -> tu
 
 @functools.partial(jax.jit, static_argnames=("states", "smooth"))
 def _integrate(loop: ClosedLoop, lengths: Array, start: Array, *, states: int, smooth: bool) -> tuple[Array, Array]:
-    drift = stored(loop.A + product(loop.B, loop.K))
-    weight = product(transpose(loop.E), stored(product(loop.R, loop.E)))
-    weight = stored(weight if loop.Q is None else weight + loop.Q)
+    def coefficients(node: Array) -> tuple[Array, ...]:
+        A, B, K, C, Q, E, R = jax.tree.map(lambda table: row(table, node), loop)
+        weight = product(transpose(E), stored(product(R, E)))
+        return stored((A + product(B, K), C, weight if Q is None else weight + Q))
 
-    def half(carry: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], None]:
-        length, mix = lengths[index // 2][None, None], jnp.asarray(HALVES)[index % 2]
-
-        def frozen(values: Array) -> Array:
-            if len(values) == 1:
-                return length / 2 * values[0]
-            first, middle, last = lax.dynamic_slice_in_dim(values, index - index % 2, 3, allow_negative_indices=False)
-            return length * (mix[0] * first + mix[1] * middle + mix[2] * last)
-
-        F, C, W = stored((frozen(drift), frozen(loop.C), frozen(weight)))
+    def half(carry: tuple[Array, Array], generator: tuple[Array, ...]) -> tuple[tuple[Array, Array], None]:
+        F, C, W = generator
         if smooth:
             S, cost = _by_doubling(F, C, W, carry[0], smooth)
         else:
@@ -75,8 +69,18 @@ def _integrate(loop: ClosedLoop, lengths: Array, start: Array, *, states: int, s
             S, cost = lax.cond(jnp.any(rate > _STIFF), mend, lambda: (S, cost))
         return (S, carry[1] + cost), None
 
-    halves = jnp.arange(2 * len(lengths), dtype=jnp.int32)
-    (end, cost), _ = lax.scan(jax.checkpoint(half) if smooth else half, (start, jnp.zeros_like(start[:1, :1])), halves)
+    def interval(carry: tuple[Any, Any], index: Array) -> tuple[tuple[Any, Any], None]:
+        """Interval -1 is empty, and only brings in the coefficients at time 0."""
+        middle, last = coefficients(jnp.maximum(2 * index + 1, 0)), coefficients(2 * index + 2)
+        length = jnp.where(index < 0, 0.0, lengths[index])[None, None, None]
+        mix = jnp.array(HALVES).T[:, :, None, None, None]
+        values = zip(carry[1], middle, last)
+        halves = tuple(length * (mix[0] * a[None] + mix[1] * b[None] + mix[2] * c[None]) for a, b, c in values)
+        return (lax.scan(half, carry[0], halves)[0], last), None
+
+    first = (start, jnp.zeros_like(start[:1, :1])), (jnp.zeros_like(start),) * 3
+    intervals = jnp.arange(-1, len(lengths), dtype=jnp.int32)
+    end, cost = lax.scan(jax.checkpoint(interval) if smooth else interval, first, intervals)[0][0]
     return cost[0, 0], end
 
 

@@ -18,6 +18,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxlc.numerics.xla import separately
+
 _U32 = np.uint32
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 
@@ -72,15 +74,17 @@ class Stream(NamedTuple):
 
     def uniform(self, i: ArrayLike, j: ArrayLike) -> Array:
         """Uniform draws strictly inside (0, 1), spaced 2^-31 apart near 0 in either precision."""
-        return _unit(self.words(i, j)[0])
+        return _unit(self.words(i, j)[0], float)
 
     def exponential(self, i: ArrayLike, j: ArrayLike) -> Array:
         """Standard exponential draws."""
         return -log(self.uniform(i, j))
 
     def normal(self, i: ArrayLike, j: ArrayLike) -> Array:
-        """Standard normal draws by Box-Muller; float32 and float64 give the same draws, to rounding."""
-        return _box_muller(*self.words(i, j))
+        """Standard normal draws by Box-Muller. They have float32's digits, and so are the same, in either precision."""
+        if jnp.result_type(float) == jnp.float32:
+            return _normal(self, i, j)
+        return separately(_normal, self, i, j).astype(float)
 
 
 def counters(shape: Sequence[int]) -> Array:
@@ -88,8 +92,8 @@ def counters(shape: Sequence[int]) -> Array:
     return lax.iota(_U32, math.prod(shape)).reshape(shape)
 
 
-def _unit(word: Array) -> Array:
-    u = (word >> _U32(1)).astype(jnp.int32).astype(float) * 2.0**-31 + 2.0**-32
+def _unit(word: Array, dtype: Any) -> Array:
+    u = (word >> _U32(1)).astype(jnp.int32).astype(dtype) * 2.0**-31 + 2.0**-32
     return jnp.minimum(u, 1 - jnp.finfo(u.dtype).epsneg)
 
 
@@ -117,13 +121,16 @@ def log(u: Array) -> Array:
     )
 
 
+def _normal(stream: Stream, i: ArrayLike, j: ArrayLike) -> Array:
+    return _box_muller(*stream.words(i, j))
+
+
 @jax.jit
 def _box_muller(radial: Array, angular: Array) -> Array:
-    angle = (lax.bitcast_convert_type(angular, jnp.int32) | 1).astype(float) * (math.pi * 2.0**-32)
+    angle = (lax.bitcast_convert_type(angular, jnp.int32) | 1).astype(jnp.float32) * (math.pi * 2.0**-32)
     angle = jnp.minimum(angle, math.pi / 2)  # or XLA gathers the factors 2^-32 of its powers, and they underflow
-    terms = 6 if angle.dtype == jnp.float32 else 11
-    sine = angle * _polynomial(angle * angle, [(-1) ** j / math.factorial(2 * j + 1) for j in range(terms)])
-    return jnp.sqrt(-2 * log(_unit(radial))) * sine
+    sine = angle * _polynomial(angle * angle, [(-1) ** j / math.factorial(2 * j + 1) for j in range(6)])
+    return jnp.sqrt(-2 * log(_unit(radial, jnp.float32))) * sine
 
 
 def key_or_default(key: Array | None) -> Array:

@@ -46,11 +46,24 @@ def apart(array: Array) -> Array:
     return jnp.flip(stored(jnp.flip(array, 0)), 0) if _BEFORE_0_11 and on_cpu() else array
 
 
-def compiler_options() -> dict[str, Any] | None:
-    """Options for a program that jaxlc compiles itself: full-width vectors, and a compilation half as long."""
+def separately(kernel: Callable[..., Array], *args: Any) -> Array:
+    """`kernel(*args)`, fused with nothing that reads it. A float64 reader would halve a float32 kernel's vectors."""
+    if not (_BEFORE_0_11 and on_cpu()):
+        return lax.optimization_barrier(kernel(*args))
+    result = jax.eval_shape(kernel, *args)
+    return lax.cond(lax.optimization_barrier(True), kernel, lambda *_: jnp.zeros(result.shape, result.dtype), *args)
+
+
+def compiler_options(side_by_side: bool = False) -> dict[str, Any] | None:
+    """Options for a program that jaxlc compiles itself: full-width vectors, and a compilation half as long.
+
+    If copies of it run `side_by_side` on every core, XLA gains nothing by splitting its kernels among threads.
+    """
     if not on_cpu():
         return None
-    options = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
+    if side_by_side:
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
     return options | {"xla_cpu_use_fusion_emitters": False} if _BEFORE_0_11 else options
 
 
@@ -63,13 +76,15 @@ def is_traced() -> bool:
     return get_opaque_trace_state() != _UNTRACED
 
 
-def entry(function: Callable[..., T], static: tuple[str, ...] = ()) -> Callable[..., T]:
+def entry(function: Callable[..., T], static: tuple[str, ...] = (), side_by_side: bool = False) -> Callable[..., T]:
     """`jax.jit` for the kernel of a public function. The `static` arguments must be passed by name.
 
     Called from ordinary code it compiles with `compiler_options`, which JAX allows only on the outermost `jit`.
     """
     nested = jax.jit(function, static_argnames=static)
-    outermost = functools.cache(lambda: jax.jit(function, static_argnames=static, compiler_options=compiler_options()))
+    outermost = functools.cache(
+        lambda: jax.jit(function, static_argnames=static, compiler_options=compiler_options(side_by_side))
+    )
 
     @functools.wraps(function)
     def call(*args: Any, **named: Any) -> T:

@@ -93,7 +93,7 @@ def finite_or_stiff(solve: Callable[[bool], T], problem: Problem, witness: Calla
     )
 
 
-@functools.partial(entry, static=("stiff",))
+@functools.partial(entry, static=("stiff",), side_by_side=True)
 def _solutions(problem: Problem, batch: dict[str, Array], stiff: bool) -> Array:
     def one(matrices: dict[str, Any]) -> Array:
         weights = {name: matrices[name] for name in matrices.keys() - {"A", "B"}}

@@ -16,13 +16,13 @@ from jax import Array, lax
 
 from jaxlc.model.marks import Normal
 from jaxlc.numerics.batching import lanewise
-from jaxlc.numerics.dense import psd_factor
+from jaxlc.numerics.dense import psd_factor, row
 from jaxlc.numerics.distributions import gamma
 from jaxlc.numerics.lanes import product, transpose, triangular_factor
 from jaxlc.numerics.random import Stream, counters
 from jaxlc.numerics.xla import apart, stored
 from jaxlc.simulation.gains import Gains
-from jaxlc.simulation.scheme import Scheme, row
+from jaxlc.simulation.scheme import Scheme
 from jaxlc.simulation.statistics import Mismatch, Statistics, action_map, from_noise
 
 

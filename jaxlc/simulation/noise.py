@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,8 @@ from jaxlc.numerics.xla import stored
 from jaxlc.simulation.scheme import LADDER, Scheme
 
 START, DIFFUSION, DITHER, JUMPS = range(4)  # branches of an episode's stream
+_RARE = 0.15  # jumps a step, below which drawing them one by one is the quicker
+T = TypeVar("T")
 
 
 def normals(stream: Stream, episodes: Array, steps: int, rows: int) -> Array:
@@ -54,21 +57,39 @@ def _add_jumps(noise: Array, scheme: Scheme, jumps: Jumps, stream: Stream, episo
     each = episodes[None, None, :], counters((steps, 1, 1))
     if isinstance(jumps, VarianceGamma):
         expected, clock = dt, jumps.nu * gamma(stream.branch(0), *each, dt / jumps.nu)
+        z = stored(jnp.sqrt(clock)) * normals(stream.branch(1), episodes, steps, len(mean))
     elif not isinstance(jumps, CompoundPoisson):
         raise TypeError(f"jumps must be a CompoundPoisson or a VarianceGamma, but got a {type(jumps).__name__}")
     elif isinstance(jumps.marks, Normal) and scheme.ladder is None:
-        expected, clock = jumps.rate * dt, poisson(stream.branch(0).uniform(*each), jumps.rate * dt)
+        expected = jumps.rate * dt
+        clock, z = jnp.split(_normal_sums(lax.stop_gradient(expected), steps, len(mean), stream, episodes), [1], axis=1)
     else:
         compensator = jumps.rate * dt * mean[None, :, None]
         noise -= compensator if scheme.average is None else apply(scheme.average, compensator)
         return _add_arrivals(noise, (jumps.marks, scheme.ladder), lax.stop_gradient(jumps.rate * dt), stream, episodes)
-    # Given the clock (for normal marks, their count), the jumps of a step add up to one normal draw.
-    spread = apply(psd_factor(cov), normals(stream.branch(1), episodes, steps, len(mean)))
-    total = (clock - expected) * mean[None, :, None] + stored(jnp.sqrt(clock)) * spread
+    total = (clock - expected) * mean[None, :, None] + apply(psd_factor(cov), z)
     if scheme.ladder is None:
         return noise + total
     index, left = jnp.arange(steps)[:, None], stream.branch(2).uniform(*each)[:, 0]
     return noise + jax.vmap(_carried, (None, 0, 0, 0))(scheme.ladder, index, left, total)
+
+
+def _normal_sums(rate: Array, steps: int, n: int, stream: Stream, episodes: Array) -> Array:
+    """Each step's number of jumps, and the sum of their standard normal marks, [steps, 1 + n, m]. `rate` is per step."""
+
+    def jump_by_jump() -> Array:
+        def add(sums: Array, count: Array, step: Array, part: Array) -> Array:
+            z = stream.branch(1).branch(count).normal(episodes[None, :], counters((n, 1)))
+            return _landed(sums, step, jnp.pad(z, ((1, 0), (0, 0)), constant_values=1.0))
+
+        rare = jnp.where(rate < _RARE, rate, 0.0)  # `vmap` over rates takes both branches
+        return _over_arrivals(add, jnp.zeros((steps, 1 + n, len(episodes))), rare, steps, stream, episodes)
+
+    def step_by_step() -> Array:
+        counts = poisson(stream.branch(0).uniform(episodes[None, None, :], counters((steps, 1, 1))), rate)
+        return jnp.concatenate([counts, stored(jnp.sqrt(counts)) * normals(stream.branch(1), episodes, steps, n)], 1)
+
+    return lax.cond(rate < _RARE, jump_by_jump, step_by_step)
 
 
 def _carried(ladder: Array, step: Array, left: Array, marks: Array) -> Array:
@@ -86,10 +107,11 @@ def _carried(ladder: Array, step: Array, left: Array, marks: Array) -> Array:
     return lax.scan(rung, marks, (jnp.arange(len(ladder), dtype=jnp.int32), ladder))[0]
 
 
-def _over_arrivals(visit: Any, total: Any, rate: Array, steps: int, stream: Stream, episodes: Array) -> Any:
-    """Fold `visit(total, step, jump)` over each episode's first, second, ... jump, until all are past the horizon.
+def _over_arrivals(visit: Callable[..., T], total: T, rate: Array, steps: int, stream: Stream, episodes: Array) -> T:
+    """Fold `visit(total, count, step, part)` over each episode's first, second, ... jump, until all have ended.
 
-    `rate` is per step, and `jump(parameters)` gives the jumps' effects [n, m] at the ends of their steps.
+    `rate` is per step. Jump number `count` falls a `part` [m] of the way through `step` [m], which is `steps` for an
+    episode that has no more. The work grows with the number of jumps, not with the number of steps.
     """
 
     def wait(count: Array, step: Array, part: Array) -> tuple[Array, Array]:
@@ -97,28 +119,31 @@ def _over_arrivals(visit: Any, total: Any, rate: Array, steps: int, stream: Stre
         whole = jnp.floor(ahead)
         return jnp.minimum(step + whole.astype(jnp.int32), steps), ahead - whole
 
-    def arrive(carry: tuple[Array, Array, Array, Any]) -> tuple[Array, Array, Array, Any]:
+    def arrive(carry: tuple[Array, Array, Array, T]) -> tuple[Array, Array, Array, T]:
         count, step, part, total = carry
-
-        def jump(parameters: Any) -> Array:
-            marks, ladder = parameters
-            drawn = marks.sample(stream.branch(1).branch(count), episodes)
-            return drawn if ladder is None else _carried(ladder, jnp.minimum(step, steps - 1), 1 - part, drawn)
-
-        return count + 1, *wait(count + 1, step, part), visit(total, step, jump)
+        return count + 1, *wait(count + 1, step, part), visit(total, count, step, part)
 
     count = jnp.uint32(0)
     first = wait(count, jnp.zeros(episodes.shape, jnp.int32), jnp.zeros(episodes.shape))
     return lax.while_loop(lambda carry: jnp.any(carry[1] < steps), arrive, (count, *first, total))[3]
 
 
+def _landed(noise: Array, step: Array, jumps: Array) -> Array:
+    """`noise` [steps, ., m] with each episode's jump [., m] added at its `step` [m]."""
+    return noise.at[step, :, np.arange(len(step))].add(jumps.T, mode="drop", unique_indices=True)
+
+
+def _jump(parameters: Any, stream: Stream, episodes: Array, count: Array, step: Array, part: Array) -> Array:
+    """What each episode's jump number `count` has become by the end of its step, [n, m]."""
+    marks, ladder = parameters
+    drawn = marks.sample(stream.branch(1).branch(count), episodes)
+    return drawn if ladder is None else _carried(ladder, jnp.minimum(step, ladder.shape[1] - 1), 1 - part, drawn)
+
+
 @jax.custom_vjp
 def _add_arrivals(noise: Array, parameters: Any, rate: Array, stream: Stream, episodes: Array) -> Array:
-    """Add every jump to its step. The work grows with the number of jumps, not with the number of steps."""
-    column = np.arange(len(episodes))
-
-    def add(noise: Array, step: Array, jump: Any) -> Array:
-        return noise.at[step, :, column].add(jump(parameters).T, mode="drop", unique_indices=True)
+    def add(noise: Array, count: Array, step: Array, part: Array) -> Array:
+        return _landed(noise, step, _jump(parameters, stream, episodes, count, step, part))
 
     return _over_arrivals(add, noise, rate, len(noise), stream, episodes)
 
@@ -127,9 +152,10 @@ def _arrivals_backward(saved: Any, cotangent: Array) -> tuple[Any, ...]:
     """The jumps are a sum, so their derivative is one too, and the same loop collects it."""
     parameters, rate, stream, episodes = saved
 
-    def add(total: Any, step: Array, jump: Any) -> Any:
+    def add(total: Any, count: Array, step: Array, part: Array) -> Any:
         landed = cotangent.at[step, :, np.arange(len(episodes))].get(mode="fill", fill_value=0).T
-        return jax.tree.map(jnp.add, total, jax.vjp(jump, parameters)[1](landed)[0])
+        pull = jax.vjp(lambda parameters: _jump(parameters, stream, episodes, count, step, part), parameters)[1]
+        return jax.tree.map(jnp.add, total, pull(landed)[0])
 
     zero = jax.tree.map(jnp.zeros_like, parameters)
     return cotangent, _over_arrivals(add, zero, rate, len(cotangent), stream, episodes), None, None, None

@@ -72,7 +72,7 @@ def path_costs(problem: Problem, tile: Tile) -> Array:
     return matmul(jnp.full((1, problem.steps), problem.dt), rates)[0] + problem.cost.final(problem.horizon, tile.x[-1])
 
 
-@functools.partial(entry, static=("episodes",))
+@functools.partial(entry, static=("episodes",), side_by_side=True)
 def _simulate(problem: Problem, policy: Policy, key: Array, first: Array, episodes: int) -> tuple[Array, ...]:
     """The states, actions and costs of the `episodes` from `first`, and how large each begins and ends."""
     scheme, stream = discretise(problem), Stream.of(key)

@@ -11,12 +11,12 @@ from jax import Array, lax
 from jaxlc.model.dynamics import ControlledDiffusion
 from jaxlc.model.policies import Dithered, Policy
 from jaxlc.model.problem import Problem
-from jaxlc.numerics.dense import apply, matmul
+from jaxlc.numerics.dense import apply, matmul, row
 from jaxlc.numerics.random import Stream
 from jaxlc.numerics.xla import apart, on_cpu, stored
 from jaxlc.simulation.gains import Gains, gain_table
 from jaxlc.simulation.noise import DIFFUSION, DITHER, free_noise, normals, starts
-from jaxlc.simulation.scheme import Scheme, row
+from jaxlc.simulation.scheme import Scheme
 
 
 class Tile(NamedTuple):

@@ -37,11 +37,6 @@ class Scheme(eqx.Module):
     ladder: Array | None  # exact scheme with jumps: exp(A dt / 2^j) - I for j = LADDER + 1, ..., 1; [., steps, n, n]
 
 
-def row(table: Array, i: Array) -> Array:
-    """Step i's entry of a table."""
-    return table[0] if len(table) == 1 else lax.dynamic_index_in_dim(table, i, 0, False, allow_negative_indices=False)
-
-
 class _Transition(NamedTuple):
     change: Array  # exp(A dt) - I
     forced: Array  # what a unit of each action, and the offset, add over the step

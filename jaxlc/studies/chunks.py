@@ -17,6 +17,7 @@ from jaxlc.learning.learner import Learner
 from jaxlc.learning.loop import run
 from jaxlc.learning.referee import Optimum
 from jaxlc.model.problem import Problem
+from jaxlc.numerics.threads import cores
 from jaxlc.studies.identity import SOURCE, digest, fingerprint, is_built_in
 from jaxlc.studies.programs import Program
 from jaxlc.studies.result import FIELDS
@@ -73,7 +74,13 @@ class Job:
         with task.settings.applied():
             self._leaves = [_canonical(leaf) for leaf in leaves]
         signature = tuple((leaf.shape, leaf.dtype) for leaf in (np.uint32(0), *self._leaves))
-        self.program = Program(_block, _Shape(structure, task.course, task.generator, width), signature, task.settings)
+        self.program = Program(
+            _block,
+            _Shape(structure, task.course, task.generator, width),
+            signature,
+            task.settings,
+            task.runs >= cores(),
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _received, (SOURCE, self.task, jax.device_get(self.optimum), self.width)

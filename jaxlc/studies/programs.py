@@ -49,6 +49,7 @@ class Program(NamedTuple):
     static: Hashable
     signature: Signature
     settings: Settings
+    side_by_side: bool  # whether copies of it fill every core
 
     def compiled(self, device: jax.Device, name: Callable[[], str | None]) -> jax.stages.Compiled:
         """The executable for `device`.
@@ -80,7 +81,7 @@ class Program(NamedTuple):
         if own and (exported := cache.remembered((own, self.signature, self.settings), self._exported)):
             function = jax.export.deserialize(bytearray(exported)).call
         arguments = self._arguments(jax.sharding.SingleDeviceSharding(device))
-        return jax.jit(function, compiler_options=compiler_options()).lower(*arguments).compile()
+        return jax.jit(function, compiler_options=compiler_options(self.side_by_side)).lower(*arguments).compile()
 
     def _exported(self) -> bytes:
         """The traced program, or nothing if it calls back to Python, as diffrax's checks do."""
