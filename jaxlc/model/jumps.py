@@ -75,4 +75,4 @@ class VarianceGamma(Jumps):
         sizes, probs = self.marks.atoms(count // 2)
         theta, clock = self.marks.moments()[0][:, None, None], (self.nu * s)[None, :, None]
         sizes = theta * clock + (sizes[:, None, :] - theta) * jnp.sqrt(clock)
-        return sizes.reshape(len(sizes), -1), ((weights / (self.nu * s))[:, None] * probs[None, :]).ravel()
+        return sizes.reshape(len(sizes), -1), (jnp.asarray(weights / (self.nu * s))[:, None] * probs[None, :]).ravel()

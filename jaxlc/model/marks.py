@@ -52,7 +52,13 @@ class Marks(eqx.Module):
 
 
 def _normal_lattice(n: int, count: int) -> tuple[Array, Array]:
-    """The trapezoid rule for N(0, I) in R^n, on about `count` nodes within 5.2 of the origin on each axis."""
+    """The trapezoid rule for N(0, I) in R^n, on about `count` nodes within 5.2 of the origin on each axis.
+
+    Past three dimensions a lattice is too large, and a fixed sample takes its place.
+    """
+    if n > 3:
+        size = 16 * count
+        return Stream.of(jax.random.key(0)).normal(counters((n, size)), 0), jnp.full(size, 1 / size)
     axis = np.linspace(-5.2, 5.2, max(round(count ** (1 / n)), 9))
     nodes = np.stack(np.meshgrid(*[axis] * n)).reshape(n, -1)
     density = np.exp(-(nodes**2).sum(0) / 2)

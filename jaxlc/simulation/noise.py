@@ -75,7 +75,7 @@ def _add_jumps(noise: Array, scheme: Scheme, jumps: Jumps, stream: Stream, episo
 
 
 def _normal_sums(rate: Array, steps: int, n: int, stream: Stream, episodes: Array) -> Array:
-    """Each step's number of jumps, and the sum of their standard normal marks, [steps, 1 + n, m]. `rate` is per step."""
+    """Each step's number of jumps and the sum of their standard normal marks, [steps, 1 + n, m], at a `rate` a step."""
 
     def jump_by_jump() -> Array:
         def add(sums: Array, count: Array, step: Array, part: Array) -> Array:

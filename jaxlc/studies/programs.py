@@ -49,7 +49,7 @@ class Program(NamedTuple):
     static: Hashable
     signature: Signature
     settings: Settings
-    side_by_side: bool  # whether copies of it fill every core
+    side_by_side: bool = False  # whether copies of it fill every core
 
     def compiled(self, device: jax.Device, name: Callable[[], str | None]) -> jax.stages.Compiled:
         """The executable for `device`.

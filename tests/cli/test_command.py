@@ -147,7 +147,7 @@ def test_a_scheduler_gives_the_same_result(jaxlc):
 def test_the_paper_survives_kills_and_reuses_its_program(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
-    command = [*scaling.COMMAND, "run", "paper", "--runs", "4000"]
+    command = [*scaling.COMMAND, "run", "paper", "--runs", "16000"]
     printed = subprocess.run([*command, "--out", tmp_path / "calm"], capture_output=True, text=True, check=True).stdout
     rows = {line[:10].strip(): line[10:].replace("%", "").split() for line in printed.splitlines()}
     assert rows["error of B"][-1] == "24.9" and float(rows["error of B"][1]) == pytest.approx(23.2, abs=0.8)
@@ -159,7 +159,7 @@ def test_the_paper_survives_kills_and_reuses_its_program(tmp_path, monkeypatch):
             stored = process.stderr.readline()
             process.send_signal(how)
             said = process.stderr.read()
-        assert stored.endswith("of 4,000 runs\n") and "Traceback" not in said
+        assert stored.endswith("of 16,000 runs\n") and "Traceback" not in said
         assert not (tmp_path / "killed" / "result.nc").exists()
     assert process.returncode == 130 and "the same command resumes" in said
     kept = {path: os.stat(path).st_ino for path in tmp_path.glob("killed/chunks/*/*.npz")}

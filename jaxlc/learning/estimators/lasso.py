@@ -52,7 +52,7 @@ class Lasso(Ridge):
         change = _shrunk(unit, pull, start, level, free, jnp.zeros_like(start))
         for _ in range(2 * self.adaptive):
             change = _shrunk(unit, pull, start, level / (1 + (start + change) ** 2 / (level**2 + 1e-30)), free, change)
-        return jnp.where(start + change == 0, 0.0, state.theta + change * scale[None, :])
+        return jnp.where(change == -start, 0.0, state.theta + change * scale[None, :])
 
 
 def _shrunk(gram: Array, pull: Array, start: Array, level: Array, free: Any, change: Array) -> Array:
