@@ -6,12 +6,26 @@ from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
-jax.config.update("jax_check_tracer_leaks", os.environ.get("JAXLC_TEST_LEAKS") == "1")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=15, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=os.environ.get("JAXLC_TEST_LEAKS") == "1")
+def tracer_leaks(monkeypatch):
+    """Check for leaked tracers, until a test reaches diffrax: its run-time checks hold on to their callers' frames."""
+    import diffrax
+
+    solve = diffrax.diffeqsolve
+
+    def unchecked(*args, **kwargs):
+        jax.config.update("jax_check_tracer_leaks", False)
+        return solve(*args, **kwargs)
+
+    monkeypatch.setattr(diffrax, "diffeqsolve", unchecked)
+    jax.config.update("jax_check_tracer_leaks", True)
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from jaxlc.model.problem import Problem
 from jaxlc.numerics.dense import matmul
 from jaxlc.numerics.loops import LONGEST, bounded_loop
 from jaxlc.numerics.random import Stream, counters
-from jaxlc.numerics.xla import entry, stored
+from jaxlc.numerics.xla import entry, stored, with_closure
 from jaxlc.simulation.rollout import rollout
 from jaxlc.simulation.scheme import discretise
 
@@ -127,10 +127,10 @@ def _sampled_cost(problem: Problem, policy: Policy, key: Array, *, episodes: int
         return walking.double_step(problem, policy, own, numbers, constant, quadratic, t, dt, walk)
 
     zero = jnp.int32(0)
-    opened, prepared = eqx.filter_closure_convert(begin, zero), eqx.filter_closure_convert(prepare, zero, zero)
+    opened, prepared = with_closure(begin, zero), with_closure(prepare, zero, zero)
     walk, quadratic = jax.eval_shape(opened, zero), Surrogate.zero(1, problem.n).at(zero, jnp.zeros(()))
-    stepped = eqx.filter_closure_convert(step, walk, jax.eval_shape(prepared, zero, zero), quadratic, (zero,) * 3)
-    totals = eqx.filter_closure_convert(lambda walk: walking.totals(problem, walk), walk)
+    stepped = with_closure(step, walk, jax.eval_shape(prepared, zero, zero), quadratic, (zero,) * 3)
+    totals = with_closure(lambda walk: walking.totals(problem, walk), walk)
     return _estimate(_Kernel(opened, prepared, stepped, totals), rules)
 
 

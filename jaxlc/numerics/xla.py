@@ -54,6 +54,19 @@ def separately(kernel: Callable[..., Array], *args: Any) -> Array:
     return lax.cond(lax.optimization_barrier(True), kernel, lambda *_: jnp.zeros(result.shape, result.dtype), *args)
 
 
+def with_closure(function: Callable[..., T], *examples: Any) -> Callable[..., T]:
+    """`function`, for arguments like `examples`, as a pytree whose leaves are all the arrays that it closes over."""
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
+    program, results = closed.jaxpr, jax.tree.structure(shapes)
+    if hasattr(program, "with_consts"):  # from JAX 0.11 it holds those arrays too, and would leak their tracers
+        program = program.with_consts([])
+
+    def call(arrays: list[Array], *args: Any) -> T:
+        return jax.tree.unflatten(results, jax.core.eval_jaxpr(program, arrays, *jax.tree.leaves(args)))
+
+    return jax.tree_util.Partial(call, list(closed.consts))
+
+
 def compiler_options(side_by_side: bool = False) -> dict[str, Any] | None:
     """Options for a program that jaxlc compiles itself: full-width vectors, and a compilation half as long.
 

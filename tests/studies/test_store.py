@@ -152,7 +152,7 @@ def test_a_folder_in_use_is_refused(tmp_path):
 
 
 def _identity(problem, learner=LEARNER, double=False):
-    with jax.enable_x64(double), jax.check_tracer_leaks(False):  # JAX's leak checker fails inside diffeqsolve
+    with jax.enable_x64(double):
         return identity_of(task_of(problem, learner, 60, 20, None, "auto", None, None))
 
 

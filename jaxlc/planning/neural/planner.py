@@ -15,6 +15,7 @@ from jaxlc.model.policies import Plan
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.batching import one_by_one
 from jaxlc.numerics.random import Stream
+from jaxlc.numerics.xla import with_closure
 from jaxlc.planning.neural.frame import Frame
 from jaxlc.planning.neural.network import MIXERS, Network, blank
 from jaxlc.planning.neural.plan import NeuralPlan
@@ -89,8 +90,7 @@ class NeuralPlanner(Planner):
             return slopes, *train(model, slopes, *start, budget, stream.branch(0))
 
         # J* has no first-order dependence on the policy, so holding that fixed gives `value` the right derivative.
-        arrays, program = eqx.partition(eqx.filter_closure_convert(trained), eqx.is_array)
-        parts = one_by_one(lambda arrays: eqx.combine(arrays, program)(), lax.stop_gradient(arrays))
+        parts = one_by_one(lambda train: train(), lax.stop_gradient(with_closure(trained)))
         plan = NeuralPlan(problem, jnp.zeros(()), *parts)
         return replace(plan, value=sampled_cost(problem, plan, jnp.stack(stream.branch(1))).mean)
 
