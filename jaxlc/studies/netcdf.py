@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ import h5netcdf
 import numpy as np
 
 import jaxlc
-from jaxlc.studies.files import write_atomically
+from jaxlc.studies.files import Patient, replacing
 from jaxlc.studies.result import COORDINATES, StudyResult
 
 FORMAT_VERSION = 1
@@ -25,12 +24,10 @@ _LIBRARIES = ("jax", "jaxlib", "equinox", "numpy")
 def write(path: Path, results: Sequence[StudyResult], attrs: Mapping[str, Any]) -> None:
     """Replace the file at `path` with these cases, and with `attrs` at its root."""
     versions = {"jaxlc_version": jaxlc.__version__} | {f"{name}_version": version(name) for name in _LIBRARIES}
-    image = io.BytesIO()  # HDF5 does not recover from a failed write, so it never meets the disk
-    with h5netcdf.File(image, "w") as file:
+    with replacing(path) as disk, Patient(disk) as stream, h5netcdf.File(stream, "w") as file:
         file.attrs.update({"format": "jaxlc", "format_version": FORMAT_VERSION, **versions, **attrs})
         for index, result in enumerate(results):
             _write_case(file if len(results) == 1 else file.create_group(f"case_{index}"), result)
-    write_atomically(path, image.getbuffer())
 
 
 def _write_case(group: h5netcdf.Group, result: StudyResult) -> None:
