@@ -19,7 +19,7 @@ from jaxlc.model.hamiltonian import best_action
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.dense import apply
 from jaxlc.numerics.random import Stream, counters
-from jaxlc.numerics.xla import entry
+from jaxlc.numerics.xla import entry, is_traced, with_closure
 
 
 class Policy(eqx.Module):
@@ -242,4 +242,8 @@ def as_policy(policy: Policy | Callable[[Any, Any], Any], problem: Problem) -> P
         shape, traceable = np.shape(policy(0.0, np.zeros(problem.n))), False
     if shape != (problem.k,) and (shape, problem.k) != ((), 1):
         raise ValueError(f"policy(t, x) must return an action of shape ({problem.k},), but returns shape {shape}")
+    if traceable and is_traced() and check.known(function):
+        opened = with_closure(lambda t, x: jnp.asarray(policy(t, x)), jnp.zeros(()), jnp.zeros(problem.n))
+        if not check.known(opened):  # tracers that it closes over must be leaves, or `jit` keeps them in its cache
+            function = Function("policy", opened)
     return _Pointwise(function, problem.k, traceable)
