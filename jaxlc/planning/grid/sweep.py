@@ -55,6 +55,7 @@ class _State(NamedTuple):
     fields: Fields  # which still owe the noise of half the last step
     motion: Motion
     length: Array  # of the last step
+    action: Array  # [k, nodes], at the nodes themselves and the time that the last step began
 
 
 def action_covariances(sigma: ControlledDiffusion, frame: Frame, t: Array, x: Array) -> Array:
@@ -62,6 +63,17 @@ def action_covariances(sigma: ControlledDiffusion, frame: Frame, t: Array, x: Ar
     factors = stored(apply(frame.inverse, jnp.moveaxis(stored(sigma.at(t, x)), 2, 0)))
     covariances = added(factors[:, :, :, None] * factors[:, :, None])
     return jnp.broadcast_to(covariances, (*covariances.shape[:3], x.shape[1]))
+
+
+def _at_start(mesh: Mesh, motion: Motion, later: Motion, length: Array, share: Array) -> Array:
+    """A step's actions on the simplex, which belong to the middle of each node's path, carried back to its start.
+
+    Noise under the actions as they are would leave an error of first order. `share` is this step's part of the time
+    that it and the `later` one take.
+    """
+    behind = mesh.read(motion.action, jnp.asarray(mesh.nodes) - length / 2 * motion.velocity)
+    action = stored(jax.nn.relu(behind + jnp.where(length > 0, share, 0.0) * (motion.action - later.action)))
+    return action / added(action)[None]
 
 
 def sweep(problem: Problem, mesh: Mesh, frame: Frame, noise: Noise, pace: Pace, valued: bool) -> tuple[Fields, Slices]:
@@ -79,25 +91,26 @@ def sweep(problem: Problem, mesh: Mesh, frame: Frame, noise: Noise, pace: Pace, 
 
     def spread(fields: Fields, t: Array, centre: Array, action: Array, duration: Array) -> Fields:
         """The fields' means after `duration` of noise."""
-        if sigma is not None:
-            local, back = jax.vjp(lambda z: duration * chosen(t, centre, action, z), z)
-            local, sloped = stored(local), back(mesh.gradient(fields.Y) / 2)[0]
-            fields = fields.changed(lambda table: diffuse_locally(mesh, table, local))
-            fields = fields._replace(Y=fields.Y + sloped)
-        if (jumps := noise.jumps) is not None:
-            fields = fields.changed(lambda table: jumps.advance(table, duration))
-        if sigma is not None and dynamics.jumps is None:
-            return fields
-        variance = stored(duration * covariance(t))
-        return fields.changed(lambda table: diffuse(mesh, table, variance, varies(dynamics.sigma)))
+
+        def mean(table: Array) -> Array:
+            if sigma is not None:
+                local, back = jax.vjp(lambda z: duration * chosen(t, centre, action, z), z)
+                sloped = back(mesh.gradient(fields.Y) / 2)[0]
+                table = diffuse_locally(mesh, table, stored(local)) + jnp.pad(sloped, ((0, int(valued)), (0, 0)))
+            if noise.jumps is not None:
+                table = noise.jumps.advance(table, duration)
+            if sigma is None or dynamics.jumps is not None:
+                table = diffuse(mesh, table, stored(duration * covariance(t)), varies(dynamics.sigma))
+            return stored(table)
+
+        return fields.changed(mean)
 
     def speed(t: Array, centre: Array, motion: Motion) -> Array:
         """One over the shortest time constant: the mean pull of the feedback, plus A's spectral radius or so."""
         A = apply(frame.inverse, apply(at(dynamics.A, t), frame.basis))
         pull = jnp.abs((inner(motion.push, z) * weights).sum()) / float(mesh.weights @ mesh.nodes[0] ** 2)
         fastest = pull + 2 * (apply(A, A) ** 2).sum() ** 0.25
-        if sigma is not None:  # this noise is of first order in time
-            fastest = 8 * jnp.maximum(fastest, 8 / problem.horizon)
+        if sigma is not None:
             fastest = jnp.maximum(fastest, pace.courant * explicit_steps(mesh, chosen(t, centre, motion.action)))
         return fastest if noise.jumps is None else jnp.maximum(fastest, noise.jumps.rate)
 
@@ -112,7 +125,7 @@ def sweep(problem: Problem, mesh: Mesh, frame: Frame, noise: Noise, pace: Pace, 
             wanted = jnp.nan_to_num(jnp.ceil(left * speed(t, centre, state.motion) / pace.courant))
             length = left / jnp.clip(wanted, 1.0, (pace.most - taken).astype(float))
             both = state.length + length
-            fields = spread(state.fields, t, centre, state.motion.action, both / 2).changed(stored)
+            fields = spread(state.fields, t, centre, state.action, both / 2)
             owed = state.length / jnp.where(both > 0, both, 1.0)
             kept = jnp.where(taken == 0, state.fields.Y + owed * (fields.Y - state.fields.Y), kept)
             t, centre, surcharge = t - length / 2, stored(centre - length / 2 * course), jnp.zeros(())
@@ -121,7 +134,8 @@ def sweep(problem: Problem, mesh: Mesh, frame: Frame, noise: Noise, pace: Pace, 
                 surcharge = (covariances * mesh.gradient(fields.Y)[None]).sum((1, 2)) / 2
             where = {"t": t, "length": length, "centre": centre, "current": current, "surcharge": surcharge}
             fields, motion = transport(problem, mesh, frame, fields, state.motion.price, **where)
-            return _State(fields, motion, length), left - length, taken + 1, kept
+            action = state.action if sigma is None else _at_start(mesh, motion, state.motion, length, 1 - owed)
+            return _State(fields, motion, length, action), left - length, taken + 1, kept
 
         begun = (state, end - start, jnp.int32(0), state.fields.Y)
         state, _, taken, kept = lax.while_loop(lambda carry: (carry[1] > 0) | (carry[2] == 0), step, begun)
@@ -136,7 +150,7 @@ def sweep(problem: Problem, mesh: Mesh, frame: Frame, noise: Noise, pace: Pace, 
     idle = jnp.zeros((problem.k, z.shape[1]))
     Y = pull_back(jnp.ones_like(V))[0]
     fields = Fields(Y, V[None] if valued else None, jnp.abs(Y).max())
-    state = _State(fields, Motion(idle, idle, 0 * z, 0 * z), jnp.zeros(()))
+    state = _State(fields, Motion(idle, idle, 0 * z, 0 * z), jnp.zeros(()), idle)
     # An empty slice at the horizon finds the first actions, and one at time 0 pays the noise that is owed.
     times, centres = (jnp.concatenate([rows[:1], rows, rows[-1:]]) for rows in (frame.times, frame.centres))
     state, slices = lax.scan(cross, state, (times[:-1], times[1:], centres[:-1], centres[1:]), reverse=True)

@@ -29,8 +29,11 @@ class Fields(NamedTuple):
     source: Array  # how large the costs alone could have made Y by now
 
     def changed(self, change: Callable[[Array], Array]) -> Fields:
-        """These fields, with one map applied to each table."""
-        return Fields(change(self.Y), None if self.V is None else change(self.V), self.source)
+        """These fields after a map that treats each row of a table alike."""
+        if self.V is None:
+            return self._replace(Y=change(self.Y))
+        table = change(stored(jnp.concatenate([self.Y, self.V])))
+        return Fields(table[:-1], table[-1:], self.source)
 
 
 class Motion(NamedTuple):
