@@ -18,6 +18,7 @@ from jaxlc.model import validation as check
 from jaxlc.model.functions import Function, replace
 from jaxlc.numerics.dense import apply, matmul, psd_factor
 from jaxlc.numerics.random import Stream, counters
+from jaxlc.numerics.xla import stored
 
 __all__ = ["Custom", "Discrete", "Laplace", "Marks", "Normal", "Uniform", "Weibull"]
 
@@ -90,7 +91,7 @@ class Normal(_Moments):
         check.dimension(mean=self.mean, cov=self.cov)
 
     def sample(self, stream: Stream, index: Array) -> Array:
-        z = stream.normal(index[None, :], counters((len(self.mean), 1)))
+        z = stored(stream.normal(index[None, :], counters((len(self.mean), 1))))
         return self.mean[:, None] + apply(psd_factor(self.cov), z)
 
     def atoms(self, count: int) -> tuple[Array, Array]:

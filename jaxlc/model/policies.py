@@ -26,6 +26,7 @@ class Policy(eqx.Module):
     """A feedback law. `policy(t, x)` takes one state [n], or states [..., n]."""
 
     affine: ClassVar[bool] = False
+    foreign: ClassVar[bool] = False  # whether it runs a user's own function
 
     @abc.abstractmethod
     def act(self, t: Array, x: Array) -> Array:
@@ -215,6 +216,7 @@ class Dithered(Policy):
 class _Pointwise(Policy):
     """A user's function of one time and one state. One that JAX cannot trace is called back on the host."""
 
+    foreign: ClassVar[bool] = True
     function: Function
     k: int = eqx.field(static=True)
     traceable: bool = eqx.field(static=True)
@@ -234,7 +236,7 @@ class _Pointwise(Policy):
 def as_policy(policy: Policy | Callable[[Any, Any], Any], problem: Problem) -> Policy:
     """Any callable (t, x) -> a as a `Policy` that fits `problem`."""
     if isinstance(policy, Policy):
-        return policy.bound(problem)
+        return type(policy).bound(policy, problem)  # equinox takes as long to bind a method as a small simulation
     function, traceable = Function("policy", policy), True
     try:
         shape = function.result_shape("policy", (), (problem.n,))

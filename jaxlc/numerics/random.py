@@ -86,6 +86,15 @@ class Stream(NamedTuple):
             return _normal(self, i, j)
         return separately(_normal, self, i, j).astype(float)
 
+    def normal_table(self, columns: Array, steps: int, rows: int) -> Array:
+        """Standard normal draws [steps, rows, m] for the counters `columns` [m]. Two steps share one Box-Muller."""
+        if steps == 1:
+            return self.normal(columns[None, None, :], counters((1, rows, 1)))
+        half = -(-steps // 2)
+        pairs = separately(_normal_pair, self, columns[None, None, None, :], counters((half, 1, rows, 1)))
+        both = jnp.where(counters((1, 2, 1, 1)) == 0, pairs.real, pairs.imag)
+        return both.astype(float).reshape(2 * half, rows, len(columns))[:steps]
+
 
 def counters(shape: Sequence[int]) -> Array:
     """Every entry's position in an array of this shape."""
@@ -122,15 +131,23 @@ def log(u: Array) -> Array:
 
 
 def _normal(stream: Stream, i: ArrayLike, j: ArrayLike) -> Array:
-    return _box_muller(*stream.words(i, j))
+    return _box_muller(*stream.words(i, j))[0]
+
+
+def _normal_pair(stream: Stream, i: ArrayLike, j: ArrayLike) -> Array:
+    """Two draws as one complex number, since a fused kernel has only one result."""
+    return lax.complex(*_box_muller(*stream.words(i, j)))
 
 
 @jax.jit
-def _box_muller(radial: Array, angular: Array) -> Array:
+def _box_muller(radial: Array, angular: Array) -> tuple[Array, Array]:
+    """Two independent normals. The angle covers half a turn, and the bit that the radius leaves picks the half."""
     angle = (lax.bitcast_convert_type(angular, jnp.int32) | 1).astype(jnp.float32) * (math.pi * 2.0**-32)
     angle = jnp.minimum(angle, math.pi / 2)  # or XLA gathers the factors 2^-32 of its powers, and they underflow
     sine = angle * _polynomial(angle * angle, [(-1) ** j / math.factorial(2 * j + 1) for j in range(6)])
-    return jnp.sqrt(-2 * log(_unit(radial, jnp.float32))) * sine
+    cosine = _polynomial(angle * angle, [(-1) ** j / math.factorial(2 * j) for j in range(7)])
+    radius = jnp.sqrt(-2 * log(_unit(radial, jnp.float32)))
+    return radius * sine, jnp.where(radial & _U32(1), radius, -radius) * cosine
 
 
 def key_or_default(key: Array | None) -> Array:

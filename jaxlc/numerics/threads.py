@@ -2,20 +2,47 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxlc.numerics.batching import windows
-from jaxlc.numerics.xla import is_traced, on_cpu
+from jaxlc.numerics.xla import compiler_options, is_traced, on_cpu
 
 T = TypeVar("T")
-_PIECE = 2**19  # numbers in a piece of the result: enough to hide a call's cost, and few enough to stay in the cache
+_PIECE = 3 * 2**20  # bytes in a piece of the result: enough to hide a call's cost, and few enough to stay in the cache
 _ALIGNMENT = 64  # bytes; JAX adopts such memory without a copy
+
+
+class Settings(NamedTuple):
+    """JAX's thread-local settings, which a worker does not inherit. Each field is named after its context manager."""
+
+    enable_x64: bool
+    numpy_rank_promotion: str
+    numpy_dtype_promotion: str
+    default_matmul_precision: str | None
+    threefry_partitionable: bool
+
+    @classmethod
+    def current(cls) -> Settings:
+        """Those of the calling thread."""
+        values = (getattr(jax.config, f"jax_{name}") for name in cls._fields)
+        return cls._make(getattr(value, "value", value) for value in values)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Put them in force in the calling thread."""
+        with contextlib.ExitStack() as stack:
+            for name, value in zip(self._fields, self):
+                stack.enter_context(getattr(jax, name)(value))
+            yield
 
 
 def cores() -> int:
@@ -23,27 +50,55 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_pieces(rows: Callable[[Any, int], T], count: int, numbers: int, unit: int) -> T:
-    """`rows(0, count)`, where `rows(first, width)` is jitted and gives independent rows of `numbers` numbers each.
+def piece_width(numbers: int, unit: int) -> int:
+    """How many rows of this many `numbers` make a piece: `unit` times a power of two."""
+    fitting = _PIECE // (unit * numbers * (8 if jax.enable_x64.value else 4))
+    return unit << max(fitting, 1).bit_length() - 1
 
-    Outside any JAX transformation, on a CPU, threads compute it in pieces that are multiples of `unit` rows.
+
+def threads_pay(count: int, width: int) -> bool:
+    """Whether to compute `count` rows `in_pieces`, which is only possible outside any JAX transformation."""
+    return count >= 2 * width and on_cpu() and not is_traced()
+
+
+def in_pieces(kernel: Callable[[Any, Any], T], shared: Any, rows: Any, width: int, foreign: bool = False) -> T:
+    """`kernel(shared, rows)` on every core, `width` rows at a time, where each row of the result needs only its own.
+
+    `foreign` is as for `compiler_options`.
     """
-    width = unit * max(1, _PIECE // (unit * numbers))
-    if count < 2 * width or is_traced() or not on_cpu():
-        return rows(np.int32(0), count)
-    firsts, x64 = windows(count, width), jax.enable_x64.value
-    leaves, structure = jax.tree.flatten(rows(firsts[0], width))
-    wholes = [_empty((count, *leaf.shape[1:]), leaf.dtype) for leaf in leaves]
+    rows, (leaves, structure) = jax.tree.map(np.asarray, rows), jax.tree.flatten(shared)
+    count, settings = len(jax.tree.leaves(rows)[0]), Settings.current()
 
-    def fill(first: Any) -> None:
-        with jax.enable_x64(x64), jax.numpy_rank_promotion(rank), jax.numpy_dtype_promotion(dtype):
-            for whole, piece in zip(wholes, jax.tree.leaves(rows(first, width)) if first else leaves):
-                whole[first : first + width] = piece
+    def part(first: int) -> Any:
+        return jax.tree.map(lambda whole: whole[first : first + width], rows)
 
-    rank, dtype = jax.numpy_rank_promotion.value, jax.numpy_dtype_promotion.value  # or each thread compiles again
+    types, arguments = jax.tree.flatten(jax.tree.map(jax.typeof, (leaves, part(0))))
+    program = _compiled(kernel, structure, arguments, tuple(types), settings, foreign)
+    wholes = jax.tree.map(lambda piece: _empty((count, *piece.shape[1:]), piece.dtype), program.out_info)
+    firsts, leaves = iter(windows(count, width).tolist()), jax.device_put(leaves)
+
+    def fill(_: int) -> None:
+        with settings.applied():
+            pieces = jax.tree.map(lambda piece: jnp.empty(piece.shape, piece.dtype), program.out_info)
+            for first in firsts:
+                pieces = program(pieces, leaves, part(first))
+                for whole, piece in zip(jax.tree.leaves(wholes), jax.tree.leaves(pieces)):
+                    whole[first : first + width] = piece
+
     with ThreadPoolExecutor(cores()) as pool:
-        list(pool.map(fill, firsts))
-    return jax.tree.unflatten(structure, [jax.device_put(whole, may_alias=True) for whole in wholes])
+        list(pool.map(fill, range(min(cores(), -(-count // width)))))
+    return jax.device_put(wholes, may_alias=True)
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(
+    kernel: Callable[[Any, Any], Any], shared: Any, arguments: Any, types: tuple[Any, ...], _: Settings, foreign: bool
+) -> jax.stages.Compiled:
+    """`kernel`, written over its last result, whose memory is still in the cache."""
+    alone = jax.jit(lambda leaves, rows: kernel(jax.tree.unflatten(shared, leaves), rows))
+    options, examples = compiler_options(side_by_side=True, foreign=foreign), jax.tree.unflatten(arguments, types)
+    reusing = jax.jit(lambda _, *args: alone(*args), donate_argnums=0, keep_unused=True, compiler_options=options)
+    return reusing.lower(alone.eval_shape(*examples), *examples).compile()
 
 
 def _empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:

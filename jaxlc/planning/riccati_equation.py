@@ -24,7 +24,7 @@ from jaxlc.numerics.dense import matmul
 from jaxlc.numerics.doubling import riccati_flows, riccati_step
 from jaxlc.numerics.lanes import product, solve_one, transpose
 from jaxlc.numerics.mesh import Mesh
-from jaxlc.numerics.threads import in_pieces
+from jaxlc.numerics.threads import in_pieces, piece_width, threads_pay
 from jaxlc.numerics.xla import entry, stored
 
 T = TypeVar("T")
@@ -48,7 +48,7 @@ def riccati(
     if not batched:
         problem = Problem(Dynamics(A, B), Cost(Q, R, G, N), horizon, steps=steps)
         require_convex(problem)
-        return finite_or_stiff(lambda stiff: _solutions(problem, {}, stiff=stiff), problem, lambda P: np.asarray(P)[0])
+        return finite_or_stiff(lambda stiff: _WHOLE[stiff](problem, {}), problem, lambda P: np.asarray(P)[0])
     try:
         shape = np.broadcast_shapes(*(value.shape[:-2] for value in batched.values()))
     except ValueError:
@@ -65,13 +65,12 @@ def riccati(
         for name, value in batched.items()
     }
 
-    def solve(stiff: bool) -> Array:
-        def rows(first: Any, width: int) -> Array:
-            return _solutions(
-                problem, {name: value[first : first + width] for name, value in batch.items()}, stiff=stiff
-            )
+    width = piece_width((problem.steps + 1) * problem.n**2, lanes_for(problem.n))
 
-        return in_pieces(rows, math.prod(shape), (problem.steps + 1) * problem.n**2, lanes_for(problem.n))
+    def solve(stiff: bool) -> Array:
+        if threads_pay(math.prod(shape), width):
+            return in_pieces(_KERNELS[stiff], problem, batch, width)
+        return _WHOLE[stiff](problem, batch)
 
     P = finite_or_stiff(solve, problem, lambda P: np.asarray(P)[:, 0])
     return P if len(shape) == 1 else P.reshape(*shape, *P.shape[1:])
@@ -93,7 +92,6 @@ def finite_or_stiff(solve: Callable[[bool], T], problem: Problem, witness: Calla
     )
 
 
-@functools.partial(entry, static=("stiff",), side_by_side=True)
 def _solutions(problem: Problem, batch: dict[str, Array], stiff: bool) -> Array:
     def one(matrices: dict[str, Any]) -> Array:
         weights = {name: matrices[name] for name in matrices.keys() - {"A", "B"}}
@@ -101,6 +99,10 @@ def _solutions(problem: Problem, batch: dict[str, Array], stiff: bool) -> Array:
         return solve_riccati(replace(model, cost=replace(model.cost, **weights)), Mesh(problem.steps), stiff)[0]
 
     return jax.vmap(one)(batch) if batch else one({})
+
+
+_KERNELS = {stiff: functools.partial(_solutions, stiff=stiff) for stiff in (False, True)}
+_WHOLE = {stiff: entry(kernel, side_by_side=True) for stiff, kernel in _KERNELS.items()}
 
 
 class _Reduced(NamedTuple):

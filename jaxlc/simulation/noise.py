@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 def normals(stream: Stream, episodes: Array, steps: int, rows: int) -> Array:
     """Standard normal draws [steps, rows, m] for the `episodes` [m]."""
-    return stored(stream.normal(episodes[None, None, :], counters((steps, rows, 1))))
+    return stored(stream.normal_table(episodes, steps, rows))
 
 
 def starts(scheme: Scheme, stream: Stream, episodes: Array) -> Array:
@@ -38,58 +38,54 @@ def starts(scheme: Scheme, stream: Stream, episodes: Array) -> Array:
 
 def free_noise(scheme: Scheme, stream: Stream, episodes: Array) -> Array:
     """What the noise that no action sets adds to the state in each step, [steps, n, m]."""
-    problem, sigma = scheme.problem, scheme.sigma
-    if sigma is None:
-        noise = jnp.zeros((problem.steps, problem.n, len(episodes)))
-    elif sigma.ndim == 0:
-        noise = sigma * stream.branch(DIFFUSION).normal(
-            episodes[None, None, :], counters((problem.steps, problem.n, 1))
-        )
+    jumps, dt, own = scheme.problem.dynamics.jumps, scheme.problem.dt, stream.branch(JUMPS)
+
+    def step_by_step() -> Array:
+        diffusion = _diffusion(scheme, stream, episodes)
+        return stored(diffusion if jumps is None else diffusion + _normal_sums(scheme, jumps, own, episodes))
+
+    if not isinstance(jumps, CompoundPoisson):
+        return step_by_step()
+
+    def compensated() -> Array:
+        compensator = jumps.rate * dt * jumps.marks.moments()[0][None, :, None]
+        compensator = compensator if scheme.average is None else apply(scheme.average, compensator)
+        return _diffusion(scheme, stream, episodes) - compensator
+
+    rate = lax.stop_gradient(jumps.rate * dt)
+    if isinstance(jumps.marks, Normal) and scheme.ladder is None:
+        noise, rate = lax.cond(rate < _RARE, compensated, step_by_step), jnp.where(rate < _RARE, rate, 0.0)
     else:
-        noise = apply(sigma, normals(stream.branch(DIFFUSION), episodes, problem.steps, sigma.shape[-1]))
-    jumps = problem.dynamics.jumps
-    return noise if jumps is None else _add_jumps(noise, scheme, jumps, stream.branch(JUMPS), episodes)
+        noise = compensated()
+    return _add_arrivals(noise, (jumps.marks, scheme.ladder), rate, own, episodes)
 
 
-def _add_jumps(noise: Array, scheme: Scheme, jumps: Jumps, stream: Stream, episodes: Array) -> Array:
+def _diffusion(scheme: Scheme, stream: Stream, episodes: Array) -> Array:
+    (steps, n), sigma, own = (scheme.problem.steps, scheme.problem.n), scheme.sigma, stream.branch(DIFFUSION)
+    if sigma is None:
+        return jnp.zeros((steps, n, len(episodes)))
+    if sigma.ndim == 0:
+        return sigma * own.normal_table(episodes, steps, n)
+    return apply(sigma, normals(own, episodes, steps, sigma.shape[-1]))
+
+
+def _normal_sums(scheme: Scheme, jumps: Jumps, stream: Stream, episodes: Array) -> Array:
+    """Each step's compensated jumps [steps, n, m], which are normal given their number or their gamma clock."""
     steps, dt = scheme.problem.steps, scheme.problem.dt
     mean, cov = jumps.marks.moments()
     each = episodes[None, None, :], counters((steps, 1, 1))
     if isinstance(jumps, VarianceGamma):
         expected, clock = dt, jumps.nu * gamma(stream.branch(0), *each, dt / jumps.nu)
-        z = stored(jnp.sqrt(clock)) * normals(stream.branch(1), episodes, steps, len(mean))
-    elif not isinstance(jumps, CompoundPoisson):
-        raise TypeError(f"jumps must be a CompoundPoisson or a VarianceGamma, but got a {type(jumps).__name__}")
-    elif isinstance(jumps.marks, Normal) and scheme.ladder is None:
-        expected = jumps.rate * dt
-        clock, z = jnp.split(_normal_sums(lax.stop_gradient(expected), steps, len(mean), stream, episodes), [1], axis=1)
+    elif isinstance(jumps, CompoundPoisson):
+        expected, clock = jumps.rate * dt, poisson(stream.branch(0).uniform(*each), jumps.rate * dt)
     else:
-        compensator = jumps.rate * dt * mean[None, :, None]
-        noise -= compensator if scheme.average is None else apply(scheme.average, compensator)
-        return _add_arrivals(noise, (jumps.marks, scheme.ladder), lax.stop_gradient(jumps.rate * dt), stream, episodes)
+        raise TypeError(f"jumps must be a CompoundPoisson or a VarianceGamma, but got a {type(jumps).__name__}")
+    z = stored(jnp.sqrt(clock)) * normals(stream.branch(1), episodes, steps, len(mean))
     total = (clock - expected) * mean[None, :, None] + apply(psd_factor(cov), z)
     if scheme.ladder is None:
-        return noise + total
+        return total
     index, left = jnp.arange(steps)[:, None], stream.branch(2).uniform(*each)[:, 0]
-    return noise + jax.vmap(_carried, (None, 0, 0, 0))(scheme.ladder, index, left, total)
-
-
-def _normal_sums(rate: Array, steps: int, n: int, stream: Stream, episodes: Array) -> Array:
-    """Each step's number of jumps and the sum of their standard normal marks, [steps, 1 + n, m], at a `rate` a step."""
-
-    def jump_by_jump() -> Array:
-        def add(sums: Array, count: Array, step: Array, part: Array) -> Array:
-            z = stream.branch(1).branch(count).normal(episodes[None, :], counters((n, 1)))
-            return _landed(sums, step, jnp.pad(z, ((1, 0), (0, 0)), constant_values=1.0))
-
-        rare = jnp.where(rate < _RARE, rate, 0.0)  # `vmap` over rates takes both branches
-        return _over_arrivals(add, jnp.zeros((steps, 1 + n, len(episodes))), rare, steps, stream, episodes)
-
-    def step_by_step() -> Array:
-        counts = poisson(stream.branch(0).uniform(episodes[None, None, :], counters((steps, 1, 1))), rate)
-        return jnp.concatenate([counts, stored(jnp.sqrt(counts)) * normals(stream.branch(1), episodes, steps, n)], 1)
-
-    return lax.cond(rate < _RARE, jump_by_jump, step_by_step)
+    return jax.vmap(_carried, (None, 0, 0, 0))(scheme.ladder, index, left, total)
 
 
 def _carried(ladder: Array, step: Array, left: Array, marks: Array) -> Array:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,12 +11,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlc.model import validation as check
+from jaxlc.model.columns import total
 from jaxlc.model.policies import Policy, as_policy
 from jaxlc.model.problem import Problem, require_problem
 from jaxlc.numerics.batching import in_windows
-from jaxlc.numerics.dense import matmul
+from jaxlc.numerics.dense import UNROLLED, matmul, row
 from jaxlc.numerics.random import Stream, counters, key_or_default
-from jaxlc.numerics.threads import in_pieces
+from jaxlc.numerics.threads import in_pieces, piece_width, threads_pay
 from jaxlc.numerics.xla import entry, on_cpu
 from jaxlc.simulation.rollout import Tile, rollout, tile_size
 from jaxlc.simulation.scheme import discretise
@@ -54,33 +54,54 @@ def simulate(
             f"episodes={episodes:,} would return {numbers:,} numbers, but the limit is {MAX_NUMBERS:,}: "
             "simulate in batches, or use evaluate or study, which keep no paths"
         )
-    key = key_or_default(key)
-    x, a, cost, growth = in_pieces(
-        lambda first, width: _simulate(problem, policy, key, first, episodes=width),
-        episodes,
-        numbers // episodes,
-        tile_size(problem, episodes),
-    )
+    shared, numbered = (problem, policy, key_or_default(key)), np.arange(episodes, dtype=np.uint32)
+    if threads_pay(episodes, width := _width(problem, episodes)):
+        t, (x, a, cost, growth) = jnp.asarray(problem.times), in_pieces(_rows, shared, numbered, width, policy.foreign)
+    else:
+        t, x, a, cost, growth = _WHOLE[policy.foreign](shared, numbered)
     if check.known(growth):
-        require_bounded(problem, policy, *np.asarray(growth).max(0).tolist())
-    return Paths(jnp.asarray(problem.times), x, a, cost)
+        require_bounded(problem, policy, *(float(sizes.max()) for sizes in np.asarray(growth).T))
+    return Paths(t, x, a, cost)
 
 
-def path_costs(problem: Problem, tile: Tile) -> Array:
+def _costs(problem: Problem, tile: Tile) -> Array:
     """The left-point sum of the running cost, plus the terminal cost, [m]."""
-    rates = jax.vmap(problem.cost.rate)(problem.times[:-1], tile.x[:-1], tile.a)
-    return matmul(jnp.full((1, problem.steps), problem.dt), rates)[0] + problem.cost.final(problem.horizon, tile.x[-1])
+    times, final = jnp.asarray(problem.times[:-1]), problem.cost.final(problem.horizon, tile.x[-1])
+    if on_cpu() and max(problem.n, problem.k) > UNROLLED:  # a step's matrix products then stay in the cache
+        rates = lax.map(lambda i: problem.cost.rate(times[i], row(tile.x, i), row(tile.a, i)), jnp.arange(len(times)))
+    else:
+        rates = jax.vmap(problem.cost.rate)(times, tile.x[:-1], tile.a)
+    return matmul(jnp.full((1, problem.steps), problem.dt), rates)[0] + final
 
 
-@functools.partial(entry, static=("episodes",), side_by_side=True)
-def _simulate(problem: Problem, policy: Policy, key: Array, first: Array, episodes: int) -> tuple[Array, ...]:
-    """The states, actions and costs of the `episodes` from `first`, and how large each begins and ends."""
+def _width(problem: Problem, episodes: int) -> int:
+    """How many episodes a CPU should simulate and transpose at a time.
+
+    It is an odd multiple of 64, since rows that lie a power of two apart would evict each other from the cache.
+    """
+    most = min(tile_size(problem, MAX_NUMBERS), piece_width((problem.steps + 1) * (problem.n + problem.k), 128))
+    width = most - 64 if most > 128 else most
+    return episodes if episodes < 2 * width else width
+
+
+def _rows(shared: tuple[Problem, Policy, Array], episodes: Array) -> tuple[Array, ...]:
+    """The states, actions and costs of these `episodes`, and how large each begins and ends."""
+    problem, policy, key = shared
     scheme, stream = discretise(problem), Stream.of(key)
-    size = tile_size(problem, episodes) if on_cpu() else episodes
+    size = _width(problem, len(episodes)) if on_cpu() else len(episodes)
 
-    def play(offset: Array) -> tuple[Array, ...]:
-        tile = rollout(scheme, policy, stream, (first + offset).astype(jnp.uint32) + counters((size,)))
-        sizes = jnp.abs(lax.stop_gradient(jnp.stack([jnp.abs(tile.x[0]) + jnp.abs(tile.x[1]), tile.x[-1]]))).sum(1)
-        return jnp.moveaxis(tile.x, -1, 0), jnp.moveaxis(tile.a, -1, 0), path_costs(problem, tile), sizes.T
+    def play(first: Array) -> tuple[Array, ...]:
+        tile = rollout(scheme, policy, stream, episodes[0] + first.astype(jnp.uint32) + counters((size,)))
+        x = jnp.abs(lax.stop_gradient(tile.x))
+        sizes = jnp.stack([total(x[0] + x[1]).max(), total(x[-1]).max()])
+        sizes = jnp.broadcast_to(sizes, (size, 2))
+        return jnp.moveaxis(tile.x, -1, 0), jnp.moveaxis(tile.a, -1, 0), _costs(problem, tile), sizes
 
-    return play(jnp.int32(0)) if size == episodes else in_windows(play, episodes, size)
+    return play(jnp.int32(0)) if size == len(episodes) else in_windows(play, len(episodes), size)
+
+
+def _whole(shared: tuple[Problem, Policy, Array], episodes: Array) -> tuple[Array, ...]:
+    return jnp.asarray(shared[0].times), *_rows(shared, episodes)
+
+
+_WHOLE = {foreign: entry(_whole, side_by_side=True, foreign=foreign) for foreign in (False, True)}

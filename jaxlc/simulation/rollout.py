@@ -104,7 +104,7 @@ def close_loop(scheme: Scheme, gains: Gains) -> Loop:
 def affine_rollout(scheme: Scheme, loop: Loop, stream: Stream, episodes: Array) -> tuple[Array, Array | None, Array]:
     """`rollout` with the policy folded into the step: the states, the dither's draws [steps, k, m] and the noise."""
     problem = scheme.problem
-    noise = forcing = stored(free_noise(scheme, stream, episodes))
+    noise = forcing = free_noise(scheme, stream, episodes)
     z = None
     if loop.dither is not None:
         z = normals(stream.branch(DITHER), episodes, problem.steps, problem.k)

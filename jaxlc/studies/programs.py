@@ -2,44 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
 
+from jaxlc.numerics.threads import Settings
 from jaxlc.numerics.xla import compiler_options
 from jaxlc.studies import cache
 
 _COMPILING = threading.Lock()  # threads that want one program wait for the first to compile it
 
 Signature = tuple[tuple[tuple[int, ...], Any], ...]  # each argument's shape and dtype
-
-
-class Settings(NamedTuple):
-    """JAX's thread-local settings, which a worker does not inherit. Each field is named after its context manager."""
-
-    enable_x64: bool
-    numpy_rank_promotion: str
-    numpy_dtype_promotion: str
-    default_matmul_precision: str | None
-    threefry_partitionable: bool
-
-    @classmethod
-    def current(cls) -> Settings:
-        """Those of the calling thread."""
-        values = (getattr(jax.config, f"jax_{name}") for name in cls._fields)
-        return cls._make(getattr(value, "value", value) for value in values)
-
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        """Put them in force in the calling thread."""
-        with contextlib.ExitStack() as stack:
-            for name, value in zip(self._fields, self):
-                stack.enter_context(getattr(jax, name)(value))
-            yield
 
 
 class Program(NamedTuple):

@@ -15,8 +15,8 @@ from jaxlc.model import validation as check
 from jaxlc.model.functions import Function
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.random import key_or_default
+from jaxlc.numerics.threads import Settings
 from jaxlc.planning.lq import LQPlanner
-from jaxlc.studies.programs import Settings
 
 MAX_RUNS = 10**9
 

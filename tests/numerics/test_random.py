@@ -34,6 +34,18 @@ def test_normals_are_box_muller_to_rounding(precision):
     assert stats.kstest(drawn, "norm").pvalue > 0.01
 
 
+@pytest.mark.parametrize("steps", [1, 4, 5])
+def test_a_table_of_normals_is_independent_even_in_its_squares(steps, precision):
+    table = np.asarray(stream().normal_table(counters((40_000,)), steps, 2)).reshape(2 * steps, -1)
+    assert table.dtype == precision
+    assert min(stats.kstest(row, "norm").pvalue for row in table) > 0.001
+    for values in table, table**2:
+        assert np.abs(np.corrcoef(values) - np.eye(2 * steps)).max() < 4.5 / 200
+    np.testing.assert_allclose(
+        stream().normal_table(np.arange(7, 9), steps, 2).reshape(-1, 2), table[:, 7:9], atol=1e-6
+    )
+
+
 def test_extreme_words_give_finite_draws(precision):
     words = jnp.array([0, 1, 2**31, 2**32 - 1], jnp.uint32)
     assert np.all((random._unit(words, float) > 0) & (random._unit(words, float) < 1))
