@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxlc.numerics.xla import apart
+
 UNROLLED = 8  # up to this inner size, a product is written out as a sum, which XLA fuses
 
 
@@ -46,6 +48,19 @@ def inner(a: Array, b: Array) -> Array:
         terms = a * b  # XLA's own reduction over an inner axis is several times slower
         return matmul(jnp.ones((*terms.shape[:-2], 1, terms.shape[-2]), terms.dtype), terms)[..., 0, :]
     return functools.reduce(operator.add, (a[..., j, :] * b[..., j, :] for j in range(a.shape[-2])))
+
+
+def definite_inverse(matrix: Array) -> Array:
+    """The inverse of a positive definite matrix, by sweeping each pivot in turn. LAPACK would wake its threads."""
+    index = jnp.arange(len(matrix))
+
+    def sweep(swept: Array, c: Array) -> tuple[Array, None]:
+        here, column = index == c, row(swept, c)
+        edge = jnp.where(here, -1.0, column) / row(column, c)
+        rest = swept - column[:, None] * edge[None, :]
+        return apart(jnp.where(here[:, None], edge[None, :], jnp.where(here[None, :], edge[:, None], rest))), None
+
+    return -lax.scan(sweep, matrix, index, unroll=len(matrix) == 1)[0]
 
 
 def psd_factor(covariance: ArrayLike) -> Array:

@@ -14,16 +14,21 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlc.numerics.batching import repeat
-from jaxlc.numerics.lanes import WRITTEN_OUT, diagonal, eye, fold, norm, product, solve, transpose
+from jaxlc.numerics.lanes import WRITTEN_OUT, diagonal, eye, fold, kept_product, norm, product, solve, transpose
 from jaxlc.numerics.xla import stored
 
 MAX_DOUBLINGS = 80
 _SQUARINGS = 5
 
 
+def _tolerance(like: Array) -> float:
+    """The relative error at which a series stops."""
+    return max(float(jnp.finfo(like.dtype).eps), 1e-14)
+
+
 def _doublings(rate: Array, least: int = 0) -> tuple[Array, Array]:
     """How often each lane must halve its step, and the fraction of the step that is left."""
-    needed = jnp.ceil(jnp.log2(rate)) + jnp.finfo(rate.dtype).nmant // 2 + 1
+    needed = jnp.ceil(jnp.log2(rate / _tolerance(rate) ** 0.5))
     count = jnp.where(needed > least, jnp.minimum(needed, MAX_DOUBLINGS), least).astype(jnp.int32)
     return count, lax.bitcast_convert_type((127 - count) << 23, jnp.float32).astype(rate.dtype)
 
@@ -47,7 +52,7 @@ def linear_flow(F: Array, C: Array, W: Array, *, smooth: bool) -> LinearFlow:
     """The flow of F, C and W [n, n, lanes]. `smooth` makes it differentiable in reverse mode."""
     count, h = _doublings(norm(F))
     F, C, W = F * h, C * h, W * h
-    FC, WF = stored(product(F, C)), stored(product(W, F))
+    FC, WF = kept_product(F, C), kept_product(W, F)
     start = LinearFlow(
         F + product(F, F) / 2,
         eye(F) + F / 2,
@@ -84,7 +89,7 @@ def riccati_flows(A: Array, S: Array, Q: Array, depth: int, *, smooth: bool) -> 
 
     def double(j: Array, flows: Array) -> Array:
         D, G, H = flow = lax.dynamic_index_in_dim(flows, jnp.minimum(j + 1, depth), keepdims=False)
-        GH = stored(product(G, H))
+        GH = kept_product(G, H)
         solved = _solve_closed(GH, H, jnp.concatenate([D - GH, G], axis=1), smooth)
         Y, Z = solved[:, :n], solved[:, n:]
         Z, V = stored(Z + product(D, Z)), stored(H + product(H, Y))
@@ -99,9 +104,9 @@ def riccati_flows(A: Array, S: Array, Q: Array, depth: int, *, smooth: bool) -> 
 def riccati_step(flow: Array, P: Array, *, smooth: bool) -> Array:
     """P after one of `riccati_flows`. A gentle step is added as an increment, which rounds least."""
     D, G, H = flow
-    GP = stored(product(G, P))
+    GP = kept_product(G, P)
     gentle = stored((fold(lax.max, diagonal(jnp.abs(GP) + jnp.abs(D)), -3) < 0.25).astype(P.dtype))
-    PY = stored(product(P, _solve_closed(GP, P, D + (1 - gentle) * eye(GP) - gentle * GP, smooth)))
+    PY = kept_product(P, _solve_closed(GP, P, D + (1 - gentle) * eye(GP) - gentle * GP, smooth))
     return gentle * P + (H + PY + product(transpose(D), stored(gentle * P + PY)))
 
 
@@ -123,11 +128,11 @@ def _solve_closed(X: Array, P: Array, right: Array, smooth: bool) -> Array:
 
     def unsettled(power: Array) -> Array:
         """Whether the factors after this power's still count. Its trace bounds its eigenvalues."""
-        return ~(fold(lax.add, diagonal(power), -3) ** 2 <= max(float(jnp.finfo(X.dtype).eps), 1e-14))
+        return ~(fold(lax.add, diagonal(power), -3) ** 2 <= _tolerance(X))
 
     def square(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         count, power, Y, active = carry
-        power = stored(product(power, power))
+        power = kept_product(power, power)
         return count + 1, power, jnp.where(active, stored(Y + product(power, Y)), Y), active & unsettled(power)
 
     right = stored(right)

@@ -51,10 +51,18 @@ def product(a: Array, b: Array) -> Array:
     return functools.reduce(lax.add, (lax.mul(_cut(a, j, -2), _cut(b, j, -3)) for j in range(a.shape[-2])))
 
 
+def kept_product(a: Array, b: Array) -> Array:
+    """a b, computed once however often its entries are read."""
+    return product(a, b) if _is_large(a) else stored(product(a, b))
+
+
 def fold(combine: Callable[[Array, Array], Array], a: Array, axis: int) -> Array:
     """Reduce the rows (axis -3) or columns (-2) by `lax.add` or `lax.max`, keeping the axis, in a form that fuses."""
     if a.shape[-1] == 1 and min(a.shape[-3:-1]) > UNROLLED:
-        return (jnp.sum if combine is lax.add else jnp.max)(stored(a[..., 0]), axis + 1, keepdims=True)[..., None]
+        if combine is lax.max:
+            return a.max(axis, keepdims=True)
+        ones = jnp.ones((a.shape[axis], 1, 1), a.dtype)  # XLA's own sum takes longer than a whole matrix product
+        return product(a, ones) if axis == -2 else product(transpose(ones), a)
     return functools.reduce(combine, (_cut(a, i, axis) for i in range(a.shape[axis])))
 
 

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxlc.numerics.batching import lanewise
 from jaxlc.numerics.dense import row
 from jaxlc.numerics.doubling import linear_flow, pairing
-from jaxlc.numerics.lanes import norm, product, transpose
+from jaxlc.numerics.lanes import kept_product, norm, product, transpose
 from jaxlc.numerics.xla import stored
 
 # The commutator-free Magnus method of order 4: an interval is two halves with frozen coefficients, each of them
@@ -51,7 +51,7 @@ def integrate(loop: ClosedLoop, lengths: Array, start: Array, states: int) -> tu
 def _integrate(loop: ClosedLoop, lengths: Array, start: Array, *, states: int, smooth: bool) -> tuple[Array, Array]:
     def coefficients(node: Array) -> tuple[Array, ...]:
         A, B, K, C, Q, E, R = jax.tree.map(lambda table: row(table, node), loop)
-        weight = product(transpose(E), stored(product(R, E)))
+        weight = product(transpose(E), kept_product(R, E))
         return stored((A + product(B, K), C, weight if Q is None else weight + Q))
 
     def half(carry: tuple[Array, Array], generator: tuple[Array, ...]) -> tuple[tuple[Array, Array], None]:
@@ -99,7 +99,7 @@ def _by_series(F: Array, C: Array, W: Array, S: Array, rate: Array) -> tuple[Arr
         terms += jnp.where((rate > size) & (rate <= _STIFF), more, 0.0)
 
     def slope(mean: Array) -> Array:
-        moved = stored(product(F, mean))
+        moved = kept_product(F, mean)
         return moved + transpose(moved) + C
 
     def refine(carry: tuple[Array, Array]) -> tuple[Array, Array]:

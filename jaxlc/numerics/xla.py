@@ -93,7 +93,7 @@ def is_traced() -> bool:
 def entry(function: Callable[..., T], static: tuple[str, ...] = (), **options: bool) -> Callable[..., T]:
     """`jax.jit` for the kernel of a public function. The `static` arguments must be passed by name.
 
-    Called from ordinary code it compiles with `compiler_options(**options)`, which JAX allows only on the outermost `jit`.
+    From ordinary code it compiles with `compiler_options(**options)`, which JAX allows only on the outermost `jit`.
     """
     nested = jax.jit(function, static_argnames=static)
     outermost = functools.cache(

@@ -20,9 +20,9 @@ from jaxlc.model.functions import replace, varies
 from jaxlc.model.problem import Problem
 from jaxlc.model.quadratic import Quadratic, homogeneous, terminal_weight
 from jaxlc.numerics.batching import lanes_for, lanewise
-from jaxlc.numerics.dense import matmul
+from jaxlc.numerics.dense import definite_inverse, matmul
 from jaxlc.numerics.doubling import riccati_flows, riccati_step
-from jaxlc.numerics.lanes import product, solve_one, transpose
+from jaxlc.numerics.lanes import product, transpose
 from jaxlc.numerics.mesh import Mesh
 from jaxlc.numerics.threads import in_pieces, piece_width, threads_pay
 from jaxlc.numerics.xla import entry, stored
@@ -116,7 +116,7 @@ class _Reduced(NamedTuple):
 
 
 def _reduce(form: Quadratic) -> _Reduced:
-    inverse = solve_one(form.R, jnp.eye(len(form.R)))
+    inverse = definite_inverse(form.R)
     gain = matmul(inverse, form.B.T)
     if form.N is None:
         return _Reduced(form.A, form.B, form.Q, gain, None)
@@ -145,7 +145,7 @@ def _flowed(form: _Reduced, G: Array, step: Array, *, mesh: Mesh, smooth: bool) 
         return riccati_step(flows[level] if mesh.depth else flows[0], P, smooth=smooth), (P + transpose(P)) / 2
 
     P = lax.scan(back, G, jnp.asarray(np.pad(mesh.levels, (1, 0))), reverse=True)[1]
-    K = -product(form.gain, P)
+    K = transpose(product(P, -transpose(form.gain)))  # P is symmetric, and this way round the nodes share one product
     return P, K if form.K0 is None else K + form.K0[None]
 
 
