@@ -128,7 +128,7 @@ def _errors(problem: Problem, policy: Policy, added: Array, ridge: Array, key: A
     def run(index: Array) -> Array:
         def add(total: Statistics, batch: tuple[Array, Array]) -> tuple[Statistics, Array]:
             stream = Stream.of(key).branch(index).branch(batch[0])
-            latest = path_statistics(truth, policy, Mismatch.of(truth, truth), None, stream, batch[1], tile)
+            latest = path_statistics(truth, policy, Mismatch.of(truth, truth), None, stream, (0, batch[1]), tile)
             total = jax.tree.map(jnp.add, total, latest)
             error = regularised_solve(total.gram, jnp.full(p, ridge), total.cross - ridge * theta.T)
             return total, jnp.linalg.norm(error)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -106,10 +106,19 @@ def with_engine(course: Course, problem: Problem, affine: bool, screened: bool) 
     return dataclasses.replace(course, engine=engine)
 
 
-def batch_sizes(course: Course) -> tuple[np.ndarray, np.ndarray]:
-    """The phases' sizes as floats, and as the path engine counts them."""
-    sizes = np.array(course.batches, np.int64)
-    return sizes.astype(np.float64), np.minimum(sizes, MAX_BATCH).astype(np.uint32)
+class Batch(NamedTuple):
+    """A phase of `size` episodes, a float. The path engine plays those from `first` up to `stop`, both uint32."""
+
+    size: Any
+    first: Any
+    stop: Any
+
+    def shares(self, problem: Problem, course: Course, most: int) -> list[Batch]:
+        """This known batch in at `most` so many parts, whose statistics add up to its own."""
+        tile = _tile(problem, course.batches)
+        tiles = -(-int(self.stop) // tile) if course.engine == "paths" else 1
+        firsts = np.unique(np.arange(most) * tiles // most * tile).astype(np.uint32)
+        return [Batch(self.size, first, stop) for first, stop in zip(firsts, [*firsts[1:], self.stop])]
 
 
 def play(
@@ -120,16 +129,17 @@ def play(
     policy: Policy,
     screen: Screen | None,
     stream: Stream,
-    batch: tuple[Array, Array],
+    batch: Batch,
 ) -> Statistics:
-    """The statistics of one of the `batch_sizes` of episodes on the true system, with residuals against `model`."""
+    """The statistics of a `batch` of episodes on the true system, with residuals against `model`."""
     problem, mismatch = truth.problem, Mismatch.of(truth, model)
     played: Policy | Gains = policy
     if isinstance(optimal, LQPlan) and is_affine(problem, policy):
         played = _gains(problem, policy, optimal.mesh).at(optimal.mesh.grid)
         if course.engine == "collapsed":
-            return collapsed_statistics(truth, played, mismatch, stream, batch[0])
-    return path_statistics(truth, played, mismatch, screen, stream, batch[1], _tile(problem, course.batches))
+            return collapsed_statistics(truth, played, mismatch, stream, batch.size)
+    tile = _tile(problem, course.batches)
+    return path_statistics(truth, played, mismatch, screen, stream, (batch.first, batch.stop), tile)
 
 
 def _tile(problem: Problem, batches: tuple[int, ...]) -> int:

@@ -65,12 +65,14 @@ class Cost(eqx.Module):
 
     def sized(self, n: int, k: int) -> Cost:
         """This cost with every weight at its full shape, for n states and k actions. The methods below need it."""
-        for name, function, shapes in ("running", self.running, [(), (n,), (k,)]), ("terminal", self.terminal, [(n,)]):
-            if function is not None and (shape := function.result_shape(name, *shapes)) not in ((), (1,)):
-                raise ValueError(f"{name} must return one number, but returns shape {shape}")
         sizes = {"Q": (n, n), "R": (k, k), "G": (n, n), "N": (n, k), "target": (n,)}
         given = {name: getattr(self, name) for name in sizes if getattr(self, name) is not None}
-        fields = {name: shaped(name, value, sizes[name]) for name, value in given.items()}
+        fields: dict[str, Any] = {name: shaped(name, value, sizes[name]) for name, value in given.items()}
+        for name, function, shapes in ("running", self.running, [(), (n,), (k,)]), ("terminal", self.terminal, [(n,)]):
+            if function is not None:
+                fields[name], shape = function.fitted(name, *shapes)
+                if shape not in ((), (1,)):
+                    raise ValueError(f"{name} must return one number, but returns shape {shape}")
         return replace(self, penalty=None if self.penalty is None else self.penalty.sized(k), **fields)
 
     @property

@@ -33,7 +33,7 @@ class ControlledDiffusion(eqx.Module):
         sigmas = self.sigmas
         if not isinstance(sigmas, Function) and sigmas.ndim == 1:
             sigmas = sigmas[:, None, None] * check.library(sigmas).eye(n)[None]
-        shape = sigmas.result_shape("sigmas", (), (n,)) if isinstance(sigmas, Function) else sigmas.shape
+        sigmas, shape = sigmas.fitted("sigmas", (), (n,)) if isinstance(sigmas, Function) else (sigmas, sigmas.shape)
         if len(shape) != 3 or shape[:2] != (k, n):
             raise ValueError(f"sigmas must have shape ({k}, {n}, d), one matrix an action, but has shape {shape}")
         return replace(self, sigmas=sigmas)

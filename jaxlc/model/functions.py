@@ -12,6 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxlc.model import validation as check
+from jaxlc.numerics.xla import is_traced, with_closure
 
 M = TypeVar("M", bound=eqx.Module)
 
@@ -41,15 +42,25 @@ class Function(eqx.Module):
         leaves = [other if array is None else jnp.asarray(array) for array, other in zip(self.arrays, self.others)]
         return jax.tree.unflatten(self.structure, leaves)(*args)
 
-    def result_shape(self, name: str, *shapes: check.Shape) -> check.Shape:
-        """The shape returned for float arguments of these shapes."""
+    def fitted(self, name: str, *shapes: check.Shape) -> tuple[Function, check.Shape]:
+        """This function `opened` for float arguments of these shapes, and the shape that it then returns."""
         arguments = [jax.ShapeDtypeStruct(shape, jnp.result_type(float)) for shape in shapes]
         try:
-            return jax.eval_shape(lambda *args: jnp.asarray(self(*args)), *arguments).shape
+            return self.opened(*arguments), jax.eval_shape(lambda *args: self._result(*args), *arguments).shape
         except jax.errors.JAXTypeError as error:
             raise TypeError(
                 f"{name} cannot be traced by JAX: write it with jax.numpy, and with jnp.where in place of `if`"
             ) from error
+
+    def opened(self, *examples: Any) -> Function:
+        """This function, with any tracers that it closes over as leaves. `jit` would keep those in its cache."""
+        if not (is_traced() and check.known(self)):
+            return self
+        function = with_closure(lambda *args: self._result(*args), *examples)
+        return self if check.known(function) else Function("function", function)
+
+    def _result(self, *args: Any) -> Array:
+        return jnp.asarray(self(*args))
 
 
 def _hashable(leaf: Any) -> Any:
@@ -82,8 +93,8 @@ def coefficient(name: str, value: Any) -> Coefficient:
         return value
     if not callable(value):
         return check.real(name, value)
-    function = Function(name, value)
-    return Varying(function, name, function.result_shape(name, ()))
+    function, shape = Function(name, value).fitted(name, ())
+    return Varying(function, name, shape)
 
 
 def shaped(name: str, value: Coefficient, shape: check.Shape) -> Coefficient:

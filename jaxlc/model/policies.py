@@ -19,7 +19,7 @@ from jaxlc.model.hamiltonian import best_action
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.dense import apply
 from jaxlc.numerics.random import Stream, counters
-from jaxlc.numerics.xla import entry, is_traced, with_closure
+from jaxlc.numerics.xla import entry
 
 
 class Policy(eqx.Module):
@@ -239,13 +239,9 @@ def as_policy(policy: Policy | Callable[[Any, Any], Any], problem: Problem) -> P
         return type(policy).bound(policy, problem)  # equinox takes as long to bind a method as a small simulation
     function, traceable = Function("policy", policy), True
     try:
-        shape = function.result_shape("policy", (), (problem.n,))
+        function, shape = function.fitted("policy", (), (problem.n,))
     except TypeError:
         shape, traceable = np.shape(policy(0.0, np.zeros(problem.n))), False
     if shape != (problem.k,) and (shape, problem.k) != ((), 1):
         raise ValueError(f"policy(t, x) must return an action of shape ({problem.k},), but returns shape {shape}")
-    if traceable and is_traced() and check.known(function):
-        opened = with_closure(lambda t, x: jnp.asarray(policy(t, x)), jnp.zeros(()), jnp.zeros(problem.n))
-        if not check.known(opened):  # tracers that it closes over must be leaves, or `jit` keeps them in its cache
-            function = Function("policy", opened)
     return _Pointwise(function, problem.k, traceable)

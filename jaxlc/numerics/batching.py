@@ -64,6 +64,11 @@ def lanes_for(size: int) -> int:
     return 1 if size > LANE_SIZE else vector if size > 12 else 2 * vector if size > 6 else 64
 
 
+def padded_lanes(count: int) -> int:
+    """The lanes that `count` matrices take on a CPU: half a vector, or whole ones."""
+    return 8 if count <= 8 else -(-count // 16) * 16
+
+
 def _in_blocks(run: Callable[..., Any], count: int, batched: Any, args: Any, size: int) -> Any:
     """Apply `run` to a batch, a block of lanes at a time."""
     leaves, structure = jax.tree.flatten(args)
@@ -72,7 +77,7 @@ def _in_blocks(run: Callable[..., Any], count: int, batched: Any, args: Any, siz
     width = count
     if on_cpu():
         width = max(1, lanes_for(size) // lanes) if count * 4 > size and count > 1 else 1
-        width = min(width, 8 if count <= 8 else -(-count // 16) * 16)
+        width = min(width, padded_lanes(count))
 
     def block(parts: list[Array | None]) -> Any:
         def merge(whole: Array, part: Array | None) -> Array:

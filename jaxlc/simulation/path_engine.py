@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,8 @@ from jaxlc.simulation.statistics import (
 T = TypeVar("T")
 MAX_BATCH = 2**31  # episodes are numbered in 32 bits
 
+Span = tuple[Any, Array]  # the first episode, and the one after the last
+
 
 def path_statistics(
     truth: Scheme,
@@ -40,33 +42,33 @@ def path_statistics(
     mismatch: Mismatch,
     screen: Screen | None,
     stream: Stream,
-    batch: Array,
+    span: Span,
     tile: int,
 ) -> Statistics:
-    """The statistics of `batch` (uint32) episodes of `policy`, simulated `tile` at a time."""
+    """The statistics of a `span` of episodes of `policy`, simulated `tile` at a time."""
     by_moments = isinstance(policy, Gains) and screen is None and tile >= max(8, truth.problem.n // 2)
     kernel = functools.partial(_by_moments if by_moments else _by_steps, tile=tile)
-    return one_by_one(kernel, truth, policy, mismatch, screen, stream, batch)
+    return one_by_one(kernel, truth, policy, mismatch, screen, stream, span)
 
 
-def _over_tiles(sums: Callable[[Array, Array], T], batch: Array, tile: int) -> T:
+def _over_tiles(sums: Callable[[Array, Array], T], span: Span, tile: int) -> T:
     """Add up `sums(episodes, played)` over tiles, by Kahan's method, so that a million tiles round like one."""
     sums = jax.jit(sums)
-    numbers = counters((tile,))
-    zero = jax.tree.map(jnp.zeros_like, sums.eval_shape(numbers, numbers < batch))
+    numbers, (start, stop) = counters((tile,)), span
+    zero = jax.tree.map(jnp.zeros_like, sums.eval_shape(numbers, numbers < stop))
 
     def add(carry: tuple[Array, T, T]) -> tuple[Array, T, T]:
         first, total, lost = carry
-        term = jax.tree.map(jnp.add, sums(first + numbers, first + numbers < batch), lost)
+        term = jax.tree.map(jnp.add, sums(first + numbers, first + numbers < stop), lost)
         new = jax.tree.map(jnp.add, total, term)
         return first + tile, new, jax.tree.map(lambda term, new, old: term - (new - old), term, new, total)
 
-    return lax.while_loop(lambda carry: carry[0] < batch, add, (jnp.uint32(0), zero, zero))[1]
+    return lax.while_loop(lambda carry: carry[0] < stop, add, (jnp.asarray(start, jnp.uint32), zero, zero))[1]
 
 
 @functools.partial(jax.jit, static_argnames="tile")
 def _by_moments(
-    truth: Scheme, gains: Gains, mismatch: Mismatch, screen: None, stream: Stream, batch: Array, *, tile: int
+    truth: Scheme, gains: Gains, mismatch: Mismatch, screen: None, stream: Stream, span: Span, *, tile: int
 ) -> Statistics:
     loop, n = close_loop(truth, gains), truth.problem.n
     constant = gains.K.shape[-1] > n
@@ -78,7 +80,7 @@ def _by_moments(
         v = masked(jnp.concatenate(rows, axis=1), played)
         return per_step(v, v), per_step(v, noise)
 
-    sums = expanded(*_over_tiles(moments, batch, tile), action_map(gains, n, constant))
+    sums = expanded(*_over_tiles(moments, span, tile), action_map(gains, n, constant))
     return from_noise(sums, mismatch.slope, truth.problem.dt)
 
 
@@ -89,7 +91,7 @@ def _by_steps(
     mismatch: Mismatch,
     screen: Screen | None,
     stream: Stream,
-    batch: Array,
+    span: Span,
     *,
     tile: int,
 ) -> Statistics:
@@ -99,4 +101,4 @@ def _by_steps(
         residual = apply(mismatch.slope, z) + (noise if mismatch.offset is None else noise + mismatch.offset)
         return summed(z, residual, truth.problem.dt, screen, played)
 
-    return _over_tiles(statistics, batch, tile)
+    return _over_tiles(statistics, span, tile)

@@ -16,8 +16,11 @@ from jaxlc.learning.course import ENGINES, Course
 from jaxlc.learning.learner import Learner
 from jaxlc.learning.loop import run
 from jaxlc.learning.referee import Optimum
+from jaxlc.learning.result import Result
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.threads import cores
+from jaxlc.numerics.xla import entry
+from jaxlc.studies.crew import run_with_crew
 from jaxlc.studies.identity import SOURCE, digest, fingerprint, is_built_in
 from jaxlc.studies.programs import Program
 from jaxlc.studies.result import FIELDS
@@ -47,17 +50,30 @@ class _Shape(NamedTuple):
     width: int
 
 
+def _drawn(inputs: Any, index: Array, *, generator: str) -> tuple[Problem, Learner, Array, Optimum | None]:
+    """The problem, learner, key and optimum of one run."""
+    problem, learner, draw, words, optimum = inputs
+    key = jax.random.fold_in(jax.random.wrap_key_data(words, impl=generator), index)
+    drawn = (problem, learner) if draw is None else draw(jax.random.fold_in(key, _DRAW), problem, learner)
+    if not isinstance(drawn, tuple) or len(drawn) != 2 or not all(map(isinstance, drawn, (Problem, Learner))):
+        raise TypeError(f"draw must return a pair (problem, learner), but returns {drawn!r:.60}")
+    return *drawn, key, optimum if drawn[0] is problem else None
+
+
+_drawn_alone = entry(_drawn, static=("generator",))
+
+
+def _fields(result: Result) -> dict[str, Any]:
+    return {name: getattr(result, name) for name in FIELDS} | {"engine": np.int8(ENGINES.index(result.engine))}
+
+
 def _block(shape: _Shape, first: Array, *leaves: Array) -> dict[str, Array]:
     """The `shape.width` runs from `first`, side by side."""
-    problem, learner, draw, words, optimum = jax.tree.unflatten(shape.inputs, leaves)
+    inputs = jax.tree.unflatten(shape.inputs, leaves)
 
     def one(index: Array) -> dict[str, Array]:
-        key = jax.random.fold_in(jax.random.wrap_key_data(words, impl=shape.generator), index)
-        drawn = (problem, learner) if draw is None else draw(jax.random.fold_in(key, _DRAW), problem, learner)
-        if not isinstance(drawn, tuple) or len(drawn) != 2 or not all(map(isinstance, drawn, (Problem, Learner))):
-            raise TypeError(f"draw must return a pair (problem, learner), but returns {drawn!r:.60}")
-        result = run(*drawn, shape.course, key, optimum if drawn[0] is problem else None)
-        return {name: getattr(result, name) for name in FIELDS} | {"engine": jnp.int8(ENGINES.index(result.engine))}
+        problem, learner, key, optimum = _drawn(inputs, index, generator=shape.generator)
+        return _fields(run(problem, learner, shape.course, key, optimum))
 
     if shape.width == 1:  # a `vmap` would turn branches into selects, for nothing
         return jax.tree.map(lambda value: value[None], one(first))
@@ -101,6 +117,15 @@ class Job:
             blocks = [_on_host(compiled(np.uint32(index), *leaves)) for index in range(first, stop, self.width)]
         arrays = {name: np.concatenate([block[name] for block in blocks])[: stop - first] for name in blocks[0]}
         return Chunk(first, arrays, time.perf_counter() - start)
+
+    def chunk_with_crew(self, first: int, stop: int, members: int) -> Chunk:
+        """`chunk` on a CPU, with each run shared among this many threads."""
+        runs, start = [], time.perf_counter()
+        with self.task.settings.applied():
+            for index in np.arange(first, stop, dtype=np.uint32):
+                problem, learner, key, optimum = _drawn_alone(self._inputs, index, generator=self.task.generator)
+                runs.append(_fields(run_with_crew(problem, learner, self.task.course, key, optimum, members)))
+        return Chunk(first, jax.tree.map(lambda *rows: np.stack(rows), *runs), time.perf_counter() - start)
 
 
 def _canonical(leaf: Any) -> Any:

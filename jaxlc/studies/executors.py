@@ -19,7 +19,7 @@ import threadpoolctl
 from jaxlc.numerics.batching import LANE_SIZE
 from jaxlc.numerics.threads import cores
 from jaxlc.studies.chunks import Chunk, Job
-from jaxlc.studies.sizing import Machine, require_room_to_run, working_bytes
+from jaxlc.studies.sizing import Machine, crew_size, require_room_to_run, working_bytes
 
 _REMOTE_WINDOW = 32  # chunks on offer even to a cluster with no workers yet, so that an adaptive one grows
 _UNPACKING = threading.Lock()
@@ -114,7 +114,11 @@ class _Threads(Pool):
 
     def start(self, job: Job, blocks: int) -> None:
         threads, machine = min(self._workers, blocks), self.machine()
-        needed = max(_prepare(job, device) for device in self._devices[:threads])
+        self._members = crew_size(job.task, machine, self._workers // blocks) if job.width == 1 else 1
+        if self._members > 1:
+            needed = working_bytes(job.task)
+        else:
+            needed = max(_prepare(job, device) for device in self._devices[:threads])
         if machine.platform == "cpu":
             threads = max(1, min(threads, machine.memory // (2 * needed)))
         self._job, self._executor = job, self._executor or _own_threads(threads)
@@ -124,13 +128,16 @@ class _Threads(Pool):
 
     def submit(self, first: int, stop: int) -> Future[Chunk]:
         assert self._executor is not None
-        return self._executor.submit(_on_free_device, self._job, first, stop, self._free)
+        return self._executor.submit(_on_free_device, self._job, first, stop, self._members, self._free)
 
 
-def _on_free_device(job: Job, first: int, stop: int, free: queue.SimpleQueue[jax.Device]) -> Chunk:
+def _on_free_device(job: Job, first: int, stop: int, members: int, free: queue.SimpleQueue[jax.Device]) -> Chunk:
     device = free.get()
     try:
-        return job.chunk(first, stop, device)
+        if members == 1:
+            return job.chunk(first, stop, device)
+        with jax.default_device(device):
+            return job.chunk_with_crew(first, stop, members)
     finally:
         free.put(device)
 

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import jax
 import psutil
 
-from jaxlc.numerics.batching import lanes_for
+from jaxlc.numerics.batching import lanes_for, padded_lanes
 from jaxlc.studies.task import Task
 
 _WIDTHS = (64, 32, 16, 10, 8, 4, 1)  # few, so that another number of runs seldom needs another program
-_VECTOR = 16
+_CREW_PHASE = 0.02  # seconds in a phase, from which sharing it among threads pays
 _SLOW_BLOCK = 2.0  # seconds; beyond this, progress and storage want a finer grain
 _TILE_NUMBERS = 2**27  # what a run's tile of paths may take on an accelerator, with room to spare
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -82,26 +82,39 @@ def require_room_to_run(needed: int, width: int, machine: Machine) -> None:
         )
 
 
+def _simulated(task: Task) -> bool:
+    gaussian = task.problem.dynamics.jumps is None and not task.learner.estimator.extra_regressors
+    return task.course.engine == "paths" or not (task.riccati and gaussian)
+
+
+def _seconds(task: Task, width: int) -> float:
+    """A rough model of a call on one core: matrices go in lanes, and paths one run after another."""
+    problem, batches = task.problem, task.course.batches
+    lanes = 4 + (0 if width == 1 else padded_lanes(width))
+    matrices = 4e-8 * problem.n**2 * len(batches) * lanes
+    return problem.steps * (matrices + 7e-9 * problem.n * sum(batches) * width * _simulated(task))
+
+
+def crew_size(task: Task, machine: Machine, spare: int) -> int:
+    """How many threads should share each run, if there are this many `spare` for each."""
+    large = _seconds(task, 1) > _CREW_PHASE * len(task.course.batches)
+    fitting = machine.memory // (2 * working_bytes(task))
+    return max(1, min(spare, fitting)) if large and machine.platform == "cpu" else 1
+
+
 def width_for(task: Task, machine: Machine, workers: int, plan_bytes: int) -> int:
     """How many runs one call should compute. `plan_bytes` is the size of the optimal plan, if it is not an LQ one."""
-    problem, batches = task.problem, task.course.batches
-    gaussian = problem.dynamics.jumps is None and not task.learner.estimator.extra_regressors
-    simulated = task.course.engine == "paths" or not (task.riccati and gaussian)
     fitting = max(1, machine.memory // (2 * (working_bytes(task) + 4 * plan_bytes)))
     if machine.platform != "cpu":
-        if simulated:
+        if _simulated(task):
             fitting = max(1, min(fitting, machine.memory // (_TILE_NUMBERS * _itemsize(task))))
         return _accelerator_width(task.runs, workers, fitting)
     if not task.riccati:
         return 1  # a grid or a network fills the vector units by itself
-    # A rough model of a call's seconds on one core: matrices go in lanes, and paths one run after another.
-    lane = 4e-8 * problem.n**2 * len(batches) * problem.steps
-    paths = 7e-9 * problem.n * sum(batches) * problem.steps * simulated
-    most = min(lanes_for(problem.n), max(1, fitting // workers))
-    lanes = {width: _VECTOR * math.ceil(width / _VECTOR) * (width > 1) for width in _WIDTHS if width <= most}
-    seconds = {width: lane * (4 + lanes[width]) + paths * width for width in lanes}
-    spans = {width: math.ceil(task.runs / (width * workers)) * seconds[width] for width in lanes}
-    good = [width for width in lanes if spans[width] <= 1.05 * min(spans.values())]
+    most = min(lanes_for(task.problem.n), max(1, fitting // workers))
+    seconds = {width: _seconds(task, width) for width in _WIDTHS if width <= most}
+    spans = {width: math.ceil(task.runs / (width * workers)) * seconds[width] for width in seconds}
+    good = [width for width in spans if spans[width] <= 1.05 * min(spans.values())]
     return next((width for width in good if seconds[width] <= _SLOW_BLOCK), good[-1])
 
 

@@ -42,7 +42,7 @@ def test_collapsed_and_paths_agree_in_law(name):
         streams = jax.vmap(Stream.of)(jax.random.split(jax.random.key(0), 4000))
         return (
             jax.vmap(lambda s: collapsed_statistics(truth, gains, mismatch, s.branch(0), batch.astype(float)))(streams),
-            jax.vmap(lambda s: path_statistics(truth, gains, mismatch, None, s.branch(1), batch, 8))(streams),
+            jax.vmap(lambda s: path_statistics(truth, gains, mismatch, None, s.branch(1), (0, batch), 8))(streams),
         )
 
     def features(statistics):
@@ -63,9 +63,8 @@ def test_path_engine_sums_the_simulated_paths(tile, x64):
     residual = np.diff(paths.x, axis=1).reshape(-1, 3) - (z @ np.hstack([2 * A, -B]).T + [1, 0, 0]) / 6
     truth = discretise(problem)
     mismatch = Mismatch.of(truth, discretise(problem.with_drift(2 * A, -B)))
-    gram, cross = path_statistics(
-        truth, Gains(K[:1]), mismatch, None, Stream.of(jax.random.key(5)), np.uint32(21), tile
-    )
+    stream, span = Stream.of(jax.random.key(5)), (0, np.uint32(21))
+    gram, cross = path_statistics(truth, Gains(K[:1]), mismatch, None, stream, span, tile)
     np.testing.assert_allclose(gram, z.T @ z / 6, rtol=1e-10)
     np.testing.assert_allclose(cross, z.T @ residual, rtol=1e-10)
 

@@ -41,6 +41,22 @@ def test_runs_do_not_depend_on_chunks_workers_or_their_number():
         assert_same_runs(whole, study(executor=threads))
 
 
+def test_a_large_run_is_shared_among_spare_workers(monkeypatch):
+    options = {"episodes": 20_000, "runs": 2, "engine": "paths", "chunk": 1}
+    alone = study(workers=1, **options)
+    monkeypatch.setattr(sizing, "_CREW_PHASE", 0.0)
+    with counting() as compiled:
+        shared = study(workers=6, **options)
+    assert "jit(observe)" in compiled
+    assert_same_runs(alone, shared, rtol=1e-9)
+
+
+def test_only_a_large_run_on_a_cpu_gets_a_crew():
+    cpu, gpu = (sizing.Machine(platform, 16 * 10**9) for platform in ("cpu", "gpu"))
+    small, large = (task_of(problem(), LEARNER, episodes, 1, KEY, "paths", None, None) for episodes in (60, 10**7))
+    assert [sizing.crew_size(*case, 8) for case in ((large, cpu), (small, cpu), (large, gpu))] == [8, 1, 1]
+
+
 def test_default_chunks_compile_one_program_and_grow():
     with counting() as compiled:
         done = []

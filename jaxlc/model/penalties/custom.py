@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlc.model.columns import length
-from jaxlc.model.functions import Function
+from jaxlc.model.functions import Function, replace
 from jaxlc.model.penalties.base import Penalty
 from jaxlc.model.penalties.sets import indicator
 from jaxlc.model.penalties.terms import SLACK, Terms
@@ -41,8 +41,9 @@ class ConvexSet(Proximable):
         self.project = Function("project", project)
 
     def sized(self, k: int) -> Self:
-        _require_action("project(a)", self.project.result_shape("project", (k,)), k)
-        return self
+        project, shape = self.project.fitted("project", (k,))
+        _require_action("project(a)", shape, k)
+        return replace(self, project=project)
 
     def prox(self, v: Array, step: Array) -> Array:
         return jax.vmap(lambda a: jnp.asarray(self.project(a), float).reshape(a.shape), 1, 1)(v)
@@ -66,10 +67,12 @@ class Custom(Proximable):
         self.function, self.proximal = Function("value", value), Function("prox", prox)
 
     def sized(self, k: int) -> Self:
-        if (shape := self.function.result_shape("value", (k,))) not in ((), (1,)):
+        function, shape = self.function.fitted("value", (k,))
+        if shape not in ((), (1,)):
             raise ValueError(f"value(a) must return one number, but returns shape {shape}")
-        _require_action("prox(v, step)", self.proximal.result_shape("prox", (k,), ()), k)
-        return self
+        proximal, shape = self.proximal.fitted("prox", (k,), ())
+        _require_action("prox(v, step)", shape, k)
+        return replace(self, function=function, proximal=proximal)
 
     def prox(self, v: Array, step: Array) -> Array:
         return jax.vmap(lambda a, s: jnp.asarray(self.proximal(a, s[0]), float).reshape(a.shape), 1, 1)(v, step)

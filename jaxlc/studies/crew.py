@@ -1,0 +1,52 @@
+"""One large run on several cores. XLA would leave all but one idle, so threads share out each of its phases."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxlc.learning import stages
+from jaxlc.learning.course import Course
+from jaxlc.learning.learner import Learner
+from jaxlc.learning.referee import Batch, Optimum
+from jaxlc.learning.result import Result
+from jaxlc.model.problem import Problem
+from jaxlc.numerics.threads import Settings
+from jaxlc.numerics.xla import entry
+from jaxlc.simulation.statistics import Statistics
+
+_begin, _conclude = (entry(stage, static=("course",)) for stage in (stages.begin, stages.conclude))
+_choose, _refit = entry(stages.choose), entry(stages.refit)
+_score, _observe = entry(stages.score, side_by_side=True), entry(stages.observe, ("course",), side_by_side=True)
+
+
+def run_with_crew(
+    problem: Problem, learner: Learner, course: Course, key: Array, optimum: Optimum | None, members: int
+) -> Result:
+    """`learning.loop.run`, to rounding. This many `members` play each phase, while the caller finds its gap."""
+    match, carry = _begin(problem, learner, key, optimum, course=course)
+    settings, phases, records = Settings.current(), stages.Phase.all_of(course), []
+
+    def observe(move: stages.Move, course: Course, share: Batch) -> Statistics:
+        with settings.applied():
+            return jax.device_get(_observe(match, move, share, course=course))
+
+    with ThreadPoolExecutor(members, "jaxlc-crew") as crew:
+        for index in range(len(course.batches)):
+            phase = jax.tree.map(operator.itemgetter(index), phases)
+            move = jax.block_until_ready(_choose(match, carry.state))
+            settled = stages.engine_for(match, move, course)
+            shares = phase.batch.shares(problem, settled, members)
+            if index == 0 and len(shares) > 1:  # compile on no episodes, or each member would do it for itself
+                observe(move, settled, phase.batch._replace(stop=np.uint32(0)))
+            parts = crew.map(functools.partial(observe, move, settled), shares)
+            gap = _score(match, move)
+            latest = jax.tree.map(lambda *sums: functools.reduce(np.add, sums), *parts)
+            carry, record = _refit(match, carry, move, gap, latest, phase)
+            records.append(record)
+    return _conclude(match, carry, jax.tree.map(lambda *rows: np.stack(rows), *records), course=settled)
