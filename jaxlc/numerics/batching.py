@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap, sequential_vmap
 
-from jaxlc.numerics.xla import on_cpu
+from jaxlc.numerics.xla import float_bytes, on_cpu
 
 T = TypeVar("T")
 LANE_SIZE = 32  # matrices larger than this go to BLAS one at a time
@@ -60,7 +60,7 @@ def lanewise(kernel: Callable[..., T], *args: Any, size: int, smooth: Callable[.
 
 def lanes_for(size: int) -> int:
     """How many matrices of this order a CPU should hold side by side, so that they stay in its cache."""
-    vector = _VECTOR_BYTES // jnp.result_type(float).itemsize
+    vector = _VECTOR_BYTES // float_bytes()
     return 1 if size > LANE_SIZE else vector if size > 12 else 2 * vector if size > 6 else 64
 
 

@@ -32,7 +32,9 @@ def apply(matrix: ArrayLike, columns: Array) -> Array:
         return matrix * columns
     matrix = matrix.reshape((1,) * (columns.ndim - matrix.ndim) + matrix.shape)
     if matrix.shape[-1] > UNROLLED:
-        return matmul(matrix, columns)
+        # With a copy of the matrix for each block of columns, XLA need not transpose those.
+        batch = jnp.broadcast_shapes(matrix.shape[:-2], columns.shape[:-2])
+        return matmul(jnp.broadcast_to(matrix, batch + matrix.shape[-2:]), columns)
     terms = (matrix[..., :, j : j + 1] * columns[..., j : j + 1, :] for j in range(matrix.shape[-1]))
     return functools.reduce(operator.add, terms)
 

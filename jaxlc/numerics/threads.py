@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlc.numerics.batching import windows
-from jaxlc.numerics.xla import compiler_options, is_traced, on_cpu
+from jaxlc.numerics.xla import compiler_options, float_bytes, is_traced, on_cpu
 
 T = TypeVar("T")
 _PIECE = 3 * 2**20  # bytes in a piece of the result: enough to hide a call's cost, and few enough to stay in the cache
@@ -52,7 +52,7 @@ def cores() -> int:
 
 def piece_width(numbers: int, unit: int) -> int:
     """How many rows of this many `numbers` make a piece: `unit` times a power of two."""
-    fitting = _PIECE // (unit * numbers * (8 if jax.enable_x64.value else 4))
+    fitting = _PIECE // (unit * numbers * float_bytes())
     return unit << max(fitting, 1).bit_length() - 1
 
 

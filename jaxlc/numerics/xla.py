@@ -21,6 +21,11 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def float_bytes() -> int:
+    """The size of a float in the current precision."""
+    return 8 if jax.enable_x64.value else 4
+
+
 def stored(arrays: T) -> T:
     """These float arrays, computed once. XLA would otherwise recompute an entry for everything that reads it.
 

@@ -13,7 +13,7 @@ from jaxlc.model.policies import Dithered, Policy
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.dense import apply, matmul, row
 from jaxlc.numerics.random import Stream
-from jaxlc.numerics.xla import apart, on_cpu, stored
+from jaxlc.numerics.xla import apart, float_bytes, on_cpu, stored
 from jaxlc.simulation.gains import Gains, gain_table
 from jaxlc.simulation.noise import DIFFUSION, DITHER, free_noise, normals, starts
 from jaxlc.simulation.scheme import Scheme
@@ -29,8 +29,10 @@ class Tile(NamedTuple):
 
 def tile_size(problem: Problem, episodes: int) -> int:
     """How many of these episodes to simulate at a time: what a CPU's cache holds, or what keeps a GPU busy."""
-    numbers = problem.steps * max(problem.n, problem.k)
-    most = min(max(256, 2**19 // numbers), 1024, 2**23 // numbers) if on_cpu() else 2**22 // numbers
+    size = max(problem.n, problem.k)
+    numbers = problem.steps * size
+    cached = 2**21 // (numbers * float_bytes())
+    most = min(max(64, 2 * size, cached), 1024, 2**23 // numbers) if on_cpu() else 2**22 // numbers
     return min(episodes, 1 << max(most, 1).bit_length() - 1)
 
 

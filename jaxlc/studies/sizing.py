@@ -90,7 +90,7 @@ def _simulated(task: Task) -> bool:
 def _seconds(task: Task, width: int) -> float:
     """A rough model of a call on one core: matrices go in lanes, and paths one run after another."""
     problem, batches = task.problem, task.course.batches
-    lanes = 4 + (0 if width == 1 else padded_lanes(width))
+    lanes = min(max(48 / problem.n, 2), 10) if width == 1 else 4 + padded_lanes(width)
     matrices = 4e-8 * problem.n**2 * len(batches) * lanes
     return problem.steps * (matrices + 7e-9 * problem.n * sum(batches) * width * _simulated(task))
 
