@@ -7,6 +7,7 @@ All arrays are in lanes (see `lanes`), and coefficients come multiplied by the l
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -18,12 +19,12 @@ from jaxlc.numerics.lanes import WRITTEN_OUT, diagonal, eye, fold, kept_product,
 from jaxlc.numerics.xla import stored
 
 MAX_DOUBLINGS = 80
-_SQUARINGS = 5
+_MOST_TERMS = 24  # of a geometric series; elimination takes over from there
 
 
 def _tolerance(like: Array) -> float:
     """The relative error at which a series stops."""
-    return max(float(jnp.finfo(like.dtype).eps), 1e-14)
+    return max(float(jnp.finfo(like.dtype).eps), 1e-12)
 
 
 def _doublings(rate: Array, least: int = 0) -> tuple[Array, Array]:
@@ -113,7 +114,7 @@ def riccati_step(flow: Array, P: Array, *, smooth: bool) -> Array:
 def _solve_closed(X: Array, P: Array, right: Array, smooth: bool) -> Array:
     """(I + X)^-1 right for X = G P, whose eigenvalues are real and not negative.
 
-    Where they are small, (I - X)(I + X^2)(I + X^4)... takes a few products, which are far quicker than elimination.
+    Where they are small, (I + X^2 + X^4 + ...)(I - X) takes a few products, which are far quicker than elimination.
     """
 
     def by_elimination() -> Array:
@@ -126,16 +127,16 @@ def _solve_closed(X: Array, P: Array, right: Array, smooth: bool) -> Array:
     if smooth or len(X) <= WRITTEN_OUT:
         return by_elimination()
 
-    def unsettled(power: Array) -> Array:
-        """Whether the factors after this power's still count. Its trace bounds its eigenvalues."""
-        return ~(fold(lax.add, diagonal(power), -3) ** 2 <= _tolerance(X))
-
-    def square(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
-        count, power, Y, active = carry
-        power = kept_product(power, power)
-        return count + 1, power, jnp.where(active, stored(Y + product(power, Y)), Y), active & unsettled(power)
-
     right = stored(right)
-    first = jnp.int32(0), X, right - product(X, right), unsettled(X)
-    _, _, Y, rough = lax.while_loop(lambda carry: (carry[0] < _SQUARINGS) & carry[3].any(), square, first)
+    square, first = kept_product(X, X), stored(right - product(X, right))
+    radius = jnp.minimum(fold(lax.add, diagonal(square), -3), norm(square))  # each bounds its eigenvalues
+    terms = stored(math.log(_tolerance(X)) / jnp.log(jnp.clip(radius, 1e-30, 0.99)))
+    rough = ~(terms <= _MOST_TERMS)
+    most = jnp.where(rough, 0.0, terms).max()
+
+    def extend(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        count, Y = carry
+        return count + 1, jnp.where(count < terms, first + product(square, Y), Y)
+
+    Y = lax.while_loop(lambda carry: carry[0] < most, extend, (jnp.ones((), X.dtype), first))[1]
     return lax.cond(rough.any(), lambda: jnp.where(rough, by_elimination(), Y), lambda: Y)

@@ -119,10 +119,41 @@ def solve(a: Array, b: Array) -> Array:
 
 @jax.jit
 def triangular_factor(a: Array) -> Array:
-    """The upper triangular r [n, n, lanes] with r'r = a'a, for a [m, n, lanes] with m >= n, by Householder's QR.
+    """The upper triangular r [n, n, lanes] with r'r = a'a, for a [m, n, lanes] with m >= n.
 
-    Trailing rows of `a` that are 0 stay exactly 0, whatever its rank.
+    Trailing rows of `a` that are 0 stay exactly 0, whatever its rank. That takes Householder's QR, but Cholesky's
+    method is quicker for many columns, and serves wherever none of them is near the span of those before.
     """
+    if a.shape[1] <= UNROLLED:
+        return _householder(a)
+    a = stored(a)
+    gram = kept_product(transpose(a), a)
+    r = _cholesky(gram)
+    margin = diagonal(r) ** 2 - float(jnp.finfo(a.dtype).eps) ** 0.4 * diagonal(gram)
+    unsound = fold(lax.max, stored(jnp.where(margin > 0, 0.0, 1.0)), -3) > 0
+
+    def mended() -> Array:
+        exact = _householder(a)
+        return jnp.where(unsound, jnp.where(diagonal(exact) < 0, -exact, exact), r)
+
+    return lax.cond(unsound.any(), mended, lambda: r)
+
+
+def _cholesky(gram: Array) -> Array:
+    n = len(gram)
+    if _is_large(gram):
+        return lax.linalg.cholesky(gram[..., 0], symmetrize_input=False).T[..., None]
+    column = np.arange(n, dtype=np.int32).reshape(1, n, 1)
+
+    def extend(r: Array, c: Array) -> tuple[Array, None]:
+        rest = stored(_at(gram, c, -3) - product(transpose(_at(r, c, -2)), r))
+        top = jnp.where(column >= c, rest / jnp.sqrt(_at(rest, c, -2)), 0.0)
+        return lax.dynamic_update_slice_in_dim(r, top, c, 0, allow_negative_indices=False), None
+
+    return lax.scan(extend, jnp.zeros_like(gram), np.arange(n, dtype=np.int32))[0]
+
+
+def _householder(a: Array) -> Array:
     m, n = a.shape[:2]
     if _is_large(a):
         return jnp.linalg.qr(a[..., 0], mode="r")[..., None]
@@ -137,11 +168,7 @@ def triangular_factor(a: Array) -> Array:
         top = jnp.where(square == 0, here, overlaps / length)
         return jnp.where(row == c, top, a - column * jnp.where(square == 0, 0.0, (top + here) / (length + corner)))
 
-    if n <= 2 * UNROLLED:
-        return _over_columns(reflect, stored(a), n)[:n]
-    done = n // 3  # the other columns need only what lies below and to the right of these
-    a = _over_columns(reflect, stored(a), done)
-    return jnp.concatenate([a[:done], jnp.pad(triangular_factor(a[done:, done:]), ((0, 0), (done, 0), (0, 0)))])
+    return _over_columns(reflect, stored(a), n)[:n]
 
 
 def solve_one(a: Array, b: Array) -> Array:

@@ -9,6 +9,7 @@ stands in for them. Then rotate again.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -55,20 +56,25 @@ def collapsed_statistics(truth: Scheme, gains: Gains, mismatch: Mismatch, stream
     return from_noise(sums, mismatch.slope, dt)
 
 
-def _rotated_noise(stream: Stream, batch: Array, steps: int, moving: int, width: int) -> Array:
-    """The rotated standard normal noise of a batch, [steps, moving + width, width, lanes].
+def _rotated_noise(stream: Stream, batch: Array, steps: int, moving: int, width: int) -> Callable[[Array], Array]:
+    """For each step, the rotated standard normal noise of a batch, [moving + width, width, lanes].
 
     The first `moving` rows are independent, and the rest are Bartlett's factor. Rows past the batch are 0.
     """
     stream = jax.tree.map(lambda word: word[None, None, None, :], stream)
-    shape = (steps, moving + width, width, 1)
-    line, column = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (1, 2))
+    shape = (moving + width, width, len(batch))
+    line, column = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (0, 1))
     left = batch[None, None, None, :] - moving - jnp.arange(width, dtype=batch.dtype)[None, None, :, None]
     zero = jnp.zeros((), jnp.uint32)
-    diagonal = jnp.sqrt(2 * gamma(stream.branch(0), counters((steps, 1, width, 1)), zero, jax.nn.relu(left) / 2))
-    above = jnp.where(line - moving < column, stream.branch(1).normal(counters(shape), zero), 0.0)
-    noise = jnp.where(line - moving == column, stored(diagonal), above)
-    return stored(jnp.where(line.astype(batch.dtype) < batch[None, None, None, :], noise, 0.0))
+    diagonals = jnp.sqrt(2 * gamma(stream.branch(0), counters((steps, 1, width, 1)), zero, jax.nn.relu(left) / 2))
+
+    def at(step: Array) -> Array:
+        normals = stream.branch(1).normal_table(jnp.full(len(batch), step), moving + width, width)
+        above = jnp.where(line - moving < column, normals, 0.0)
+        noise = jnp.where(line - moving == column, row(diagonals, step), above)
+        return jnp.where(line.astype(batch.dtype) < batch[None, None, :], noise, 0.0)
+
+    return at
 
 
 @functools.partial(jax.jit, static_argnames="steps")
@@ -98,11 +104,11 @@ def _sums(
     if spread is None:
         factor = padded(factor, rows=p - 1)
     else:
-        scatter = product(_rotated_noise(stream.branch(1), batch, 1, 1, n)[0], transpose(spread))
+        scatter = product(_rotated_noise(stream.branch(1), batch, 1, 1, n)(jnp.int32(0)), transpose(spread))
         factor = triangular_factor(padded(factor, rows=n) + padded(scatter, columns=p - n))
 
     def step(carry: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], None]:
-        v, drawn = padded(carry[0], rows=dithers + shocks), row(draws, i)
+        v, drawn = padded(carry[0], rows=dithers + shocks), stored(draws(i))
         z, w = drawn[:, :dithers], drawn[:, dithers:]
         w = sigma[None, None, :] * w if sigma.ndim == 1 else product(w, transpose(row(sigma, i)))
         # Without dither, the pseudo-episodes that sit at 0 take no action and add nothing to the sums.
