@@ -21,7 +21,7 @@ from jaxlc.model.marks import Weibull
 from jaxlc.model.policies import Policy, as_policy
 from jaxlc.model.problem import Problem, require_problem
 from jaxlc.numerics.random import Stream, counters, key_or_default
-from jaxlc.numerics.xla import fresh
+from jaxlc.numerics.xla import entry
 from jaxlc.planning.dispatch import plan
 from jaxlc.simulation.path_engine import MAX_BATCH, path_statistics
 from jaxlc.simulation.rollout import tile_size
@@ -86,12 +86,12 @@ def concentration(
     sizes = np.array([check.count("each of batches", batch, most=MAX_BATCH) for batch in np.ravel(batches)])
     if not len(sizes) or np.any(np.diff(sizes) <= 0):
         raise ValueError(f"batches must list increasing numbers of episodes, but got {batches!r:.60}")
-    runs, penalty = check.count("runs", runs), check.scalar("ridge", check.positive("ridge", ridge))
+    runs, penalty = check.count("runs", runs), check.magnitude("ridge", ridge)
     policy = as_policy(plan(problem) if policy is None else policy, problem)
     require_enough_steps(problem, policy)
     added = np.diff(sizes, prepend=0).astype(np.uint32)
     tile = tile_size(problem, max(16, int(sizes[-1]) // 8))
-    errors = np.asarray(_errors(*fresh(problem, policy, added, penalty, key_or_default(key)), runs, tile), float)
+    errors = np.asarray(_errors(problem, policy, added, penalty, key_or_default(key), runs=runs, tile=tile), float)
     return Concentration(sizes, np.where(np.isnan(errors), np.inf, errors))
 
 
@@ -120,7 +120,7 @@ def jump_tails(problem: Problem, shapes: Sequence[float] = (2.0, 0.4), **options
     return {f"Weibull shape {shape:g}": concentration(with_tail(shape), **options) for shape in shapes}
 
 
-@functools.partial(jax.jit, static_argnames=("runs", "tile"))
+@functools.partial(entry, static=("runs", "tile"))
 def _errors(problem: Problem, policy: Policy, added: Array, ridge: Array, key: Array, runs: int, tile: int) -> Array:
     truth, p = discretise(problem), problem.n + problem.k
     theta = jnp.concatenate([truth.A[0], truth.B[0]], axis=1)

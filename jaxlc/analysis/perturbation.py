@@ -6,7 +6,6 @@ import dataclasses
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -18,7 +17,7 @@ from jaxlc.model.functions import varies
 from jaxlc.model.policies import Plan
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.random import Stream, counters, key_or_default
-from jaxlc.numerics.xla import fresh
+from jaxlc.numerics.xla import entry
 from jaxlc.planning.dispatch import checked_planner
 from jaxlc.planning.planner import Planner
 from jaxlc.simulation.rollout import rollout
@@ -84,13 +83,13 @@ def stability(
     sizes = np.asarray(check.positive("sizes", sizes))
     if sizes.ndim != 1 or len(set(sizes)) < 2:
         raise ValueError(f"sizes must list at least two different errors, but got {sizes}")
-    optimal, gap, change = _respond(*fresh(planner, problem, sizes, key), check.count("directions", directions))
+    optimal, *found = _respond(planner, problem, sizes, key, directions=check.count("directions", directions))
     require_enough_steps(problem, optimal)
-    gap, change = (np.where(np.isnan(values), np.inf, np.asarray(values, float)) for values in (gap, change))
+    gap, change = (np.where(np.isnan(values), np.inf, np.asarray(values, float)) for values in found)
     return Stability(sizes, gap, change)
 
 
-@functools.partial(jax.jit, static_argnames="directions")
+@functools.partial(entry, static=("directions",))
 def _respond(
     planner: Planner, problem: Problem, sizes: Array, key: Array, directions: int
 ) -> tuple[Plan, Array, Array]:

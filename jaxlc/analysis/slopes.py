@@ -6,7 +6,8 @@ import dataclasses
 
 import numpy as np
 
-from jaxlc.learning.result import Result
+from jaxlc.analysis.presentation import require_level
+from jaxlc.learning.result import Result, require_result
 from jaxlc.model import validation as check
 
 POINTS = 32  # a schedule with more phases is read at this many, evenly spaced in log N
@@ -57,6 +58,12 @@ def log_log_slope(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(slope), slope, np.nan)
 
 
+def power_law(x: np.ndarray, y: np.ndarray, exponent: float) -> np.ndarray:
+    """c x^exponent, through the centre of the points on log-log axes."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.exp(np.log(y).mean() + exponent * (np.log(x) - np.log(x).mean()))
+
+
 def regret_slope(
     result: Result, *, start: int = 1, level: float = 0.95, resamples: int = 2000, seed: int = 0
 ) -> RegretSlope:
@@ -71,12 +78,8 @@ def regret_slope(
         resamples: how many bootstrap samples to draw.
         seed: seeds them.
     """
-    if not isinstance(result, Result):
-        raise TypeError(f"result must come from jaxlc.study or jaxlc.learn, but got {result!r:.60}")
-    if not 0 < level < 1:
-        raise ValueError(f"level must lie between 0 and 1, such as 0.95, but got {level}")
-    if result.regret.ndim > 2:
-        raise ValueError(f"result must hold one study, but its regret has shape {result.regret.shape}")
+    require_result(result)
+    require_level(level)
     ends, resamples = result.episodes, check.count("resamples", resamples, least=2)
     phases = np.flatnonzero(ends >= check.count("start", start, most=int(ends[-1])))
     if len(phases) > POINTS:

@@ -117,7 +117,7 @@ def _problem(outline: Outline, dynamics: Dynamics, keys: dict[str, str]) -> Prob
 
 
 def _steps(horizon: Any, dt: Any) -> int:
-    horizon, dt = (float(check.scalar(name, check.positive(name, x))) for name, x in (("horizon", horizon), ("dt", dt)))
+    horizon, dt = (float(check.magnitude(name, x)) for name, x in (("horizon", horizon), ("dt", dt)))
     steps = min(horizon / dt, 1e18)
     if not math.isclose(steps, round(steps), rel_tol=1e-6):
         raise ValueError(f"dt must divide the horizon, but {horizon:g} / {dt:g} = {steps:g}: give steps instead")

@@ -1,4 +1,4 @@
-"""Costs and gaps by simulation, for the policies and problems that have no closed form."""
+"""Costs by simulation, for the policies and problems that have no closed form."""
 
 from __future__ import annotations
 
@@ -16,43 +16,19 @@ from jaxlc.evaluation import walk as walking
 from jaxlc.evaluation.estimate import Estimate
 from jaxlc.evaluation.surrogate import Surrogate
 from jaxlc.model.functions import varies
-from jaxlc.model.hamiltonian import advantage
-from jaxlc.model.policies import Plan, Policy
+from jaxlc.model.policies import Policy
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.dense import matmul
 from jaxlc.numerics.loops import LONGEST, bounded_loop
 from jaxlc.numerics.random import Stream, counters
-from jaxlc.numerics.xla import entry, stored, with_closure
-from jaxlc.simulation.rollout import rollout
-from jaxlc.simulation.scheme import discretise
+from jaxlc.numerics.xla import entry, with_closure
 
-GAP_EPISODES = 256
-GAP_STEPS = 64  # the fewest
 PRECISION = 1e-3  # the standard error to aim for, relative to the cost
 
 # Segments of the horizon, which all take equally many steps. A large terminal weight needs short ones at the end.
 _EVEN = tuple(tenth / 10 for tenth in range(11))
 _GRADED = (*_EVEN[:-1], 0.975, 0.996, 1.0)
 _WORK = 1e8  # path steps times the root of n, past which no more episodes are started by default
-
-
-def sampled_gap(problem: Problem, reference: Plan, policy: Policy, stream: Stream) -> Array:
-    """J(policy) - J*, as the mean of int [H(X, a) - min H(X, .)] dt along fresh episodes, with `reference`'s H.
-
-    The integrand is never negative and is quadratic in the policy's error, so the estimate keeps its relative
-    accuracy, about 10%, however small the gap. The actions are those really played, dither included.
-    """
-    if problem.steps < GAP_STEPS:
-        problem = problem.with_steps(problem.steps * -(-GAP_STEPS // problem.steps))
-    tile = rollout(discretise(problem), policy, stream, counters((GAP_EPISODES,)))
-
-    def add(total: Array, step: tuple[Array, Array, Array]) -> tuple[Array, None]:
-        t, x, a = step
-        return total + advantage(problem.cost, t, x, a, stored(reference.price(t, x))), None
-
-    total = lax.scan(add, jnp.zeros(GAP_EPISODES), (jnp.asarray(problem.times[:-1]), tile.x[:-1], tile.a))[0]
-    gap = total.mean() * problem.dt
-    return jnp.where(jnp.isnan(gap), jnp.inf, gap)
 
 
 class _Kernel(NamedTuple):
@@ -88,18 +64,14 @@ class _Tally(NamedTuple):
     sums: Array  # of the products of 1, the martingales and the cost less `shift`, in units of `scale`
 
 
-def sampled_cost(problem: Problem, policy: Policy, key: Array, episodes: int | None = None) -> Estimate:
+@functools.partial(entry, static=("episodes",))
+def sampled_cost(problem: Problem, policy: Policy, key: Array, *, episodes: int | None = None) -> Estimate:
     """The continuous-time cost of a bound policy, whatever the problem's own `steps` and `scheme`.
 
     The step is halved until doing so barely matters, and the last change is extrapolated. Episodes are added until
     the standard error is 0.1% of the cost or the work reaches its limit, unless `episodes` says how many to take.
     An action that is not allowed, or a state that overflows, gives an infinite cost with a standard error of 0.
     """
-    return _sampled_cost(problem, policy, key, episodes=episodes)
-
-
-@functools.partial(entry, static=("episodes",))
-def _sampled_cost(problem: Problem, policy: Policy, key: Array, *, episodes: int | None) -> Estimate:
     traceable, controlled, cost = getattr(policy, "traceable", True), problem.dynamics.controlled, problem.cost
     edges = _EVEN if cost.G is None and cost.terminal is None else _GRADED
     rules = _Rules(

@@ -65,7 +65,7 @@ class Dither(Exploration):
 
     def __init__(self, scale: Any = None, decay: Any = 0.25) -> None:
         self.scale = None if scale is None else check.positive("scale", scale, zero=True)
-        self.decay = check.scalar("decay", check.positive("decay", decay, zero=True))
+        self.decay = check.magnitude("decay", decay, zero=True)
 
     def policy(self, state: State, plan: PlanFor, ridge: Array, key: Array) -> Policy:
         scale = _price_scale(self.scale, state, 0.5) / (1 + state.episodes) ** self.decay
@@ -78,7 +78,7 @@ class Thompson(Exploration):
     scale: Array
 
     def __init__(self, scale: Any = 1.0) -> None:
-        self.scale = check.scalar("scale", check.positive("scale", scale, zero=True))
+        self.scale = check.magnitude("scale", scale, zero=True)
 
     def policy(self, state: State, plan: PlanFor, ridge: Array, key: Array) -> Policy:
         z = Stream.of(key).normal(counters(state.guess.shape), 0)
@@ -130,8 +130,8 @@ class Cautious(Exploration):
     caution: Array
 
     def __init__(self, probe: Any = 0.3, caution: Any = 0.5) -> None:
-        self.probe = check.scalar("probe", check.positive("probe", probe))
-        self.caution = check.scalar("caution", check.positive("caution", caution, zero=True))
+        self.probe = check.magnitude("probe", probe)
+        self.caution = check.magnitude("caution", caution, zero=True)
 
     def policy(self, state: State, plan: PlanFor, ridge: Array, key: Array) -> Policy:
         problem, scales, greedy = state.problem, state.scales, plan(state.theta)

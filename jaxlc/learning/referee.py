@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxlc.evaluation.affine import affine_gap
+from jaxlc.evaluation.gap import sampled_gap
 from jaxlc.learning.course import Course
 from jaxlc.learning.learner import Learner
 from jaxlc.model.policies import Dithered, Plan, Policy
@@ -79,8 +80,6 @@ def gap_of(problem: Problem, optimal: Plan, policy: Policy, stream: Stream) -> A
     """J(policy) - J*: exact for an affine policy on an LQ problem, and else the mean advantage on fresh episodes."""
     if isinstance(optimal, LQPlan) and is_affine(problem, policy):
         return affine_gap(problem, optimal.mesh, optimal.gains, _gains(problem, policy, optimal.mesh))
-    from jaxlc.evaluation.monte_carlo import sampled_gap
-
     return sampled_gap(problem, optimal, policy, stream)
 
 

@@ -95,3 +95,11 @@ class Result(eqx.Module):
             text += f", {'median ' if shape else ''}last gap {np.median(gap):.3g}"
             text += f"; {np.sum(np.asarray(self.code) != 0)} failed, {np.sum(np.asarray(self.stalled))} stalled"
         return f"{type(self).__name__}({text})"
+
+
+def require_result(result: Any) -> None:
+    """Refuse anything but the result of one study or one run."""
+    if not isinstance(result, Result):
+        raise TypeError(f"result must come from jaxlc.study or jaxlc.learn, but got {result!r:.60}")
+    if np.ndim(result.code) > 1:
+        raise ValueError(f"result must hold one study, but its regret has shape {result.regret.shape}")

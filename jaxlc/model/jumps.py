@@ -43,7 +43,7 @@ class CompoundPoisson(Jumps):
     def __init__(self, rate: Any, marks: Marks) -> None:
         if not isinstance(marks, Marks):
             raise TypeError(f"marks must be a law from jaxlc.marks, such as Normal(0, 1), but got {marks!r:.60}")
-        self.rate, self.marks = check.scalar("rate", check.positive("rate", rate, zero=True)), marks
+        self.rate, self.marks = check.magnitude("rate", rate, zero=True), marks
 
     def covariance(self) -> Array:
         mean, cov = self.marks.moments()
@@ -63,7 +63,7 @@ class VarianceGamma(Jumps):
     nu: Array
 
     def __init__(self, nu: Any, cov: Any = 1.0, theta: Any = 0.0) -> None:
-        self.nu, self.marks = check.scalar("nu", check.positive("nu", nu)), Normal(check.real("theta", theta), cov)
+        self.nu, self.marks = check.magnitude("nu", nu), Normal(check.real("theta", theta), cov)
 
     def covariance(self) -> Array:
         theta, cov = self.marks.moments()

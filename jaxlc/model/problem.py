@@ -54,7 +54,7 @@ class Problem(eqx.Module):
             raise TypeError(f"cost must be a jaxlc.Cost, but got {cost!r:.60}")
         n = dynamics.n
         self.dynamics, self.cost = dynamics, (Cost() if cost is None else cost).sized(n, dynamics.k)
-        self.horizon = check.scalar("horizon", check.positive("horizon", horizon))
+        self.horizon = check.magnitude("horizon", horizon)
         if isinstance(x0, Normal) and x0.size not in (None, n):
             raise ValueError(f"x0 must have length {n}, but is a Gaussian of length {x0.size}")
         self.x0 = x0.sized(n) if isinstance(x0, Normal) else check.conform("x0", check.real("x0", x0), (n,))

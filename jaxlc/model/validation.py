@@ -63,6 +63,11 @@ def scalar(name: str, array: Array) -> Array:
     return array
 
 
+def magnitude(name: str, value: Any, *, zero: bool = False) -> Array:
+    """`value` as one number that is above 0, or at least 0 with `zero`."""
+    return scalar(name, positive(name, value, zero=zero))
+
+
 def count(name: str, value: Any, *, least: int = 1, most: int | None = None) -> int:
     """`value` as a Python int within the bounds. Whole floats, such as 1e9, count."""
     if not known(value):

@@ -145,7 +145,7 @@ def _cholesky(gram: Array) -> Array:
         return lax.linalg.cholesky(gram[..., 0], symmetrize_input=False).T[..., None]
     column = np.arange(n, dtype=np.int32).reshape(1, n, 1)
 
-    def extend(r: Array, c: Array) -> tuple[Array, None]:
+    def extend(r: Array, c: Any) -> tuple[Array, None]:
         rest = stored(_at(gram, c, -3) - product(transpose(_at(r, c, -2)), r))
         top = jnp.where(column >= c, rest / jnp.sqrt(_at(rest, c, -2)), 0.0)
         return lax.dynamic_update_slice_in_dim(r, top, c, 0, allow_negative_indices=False), None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
@@ -14,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlc.numerics.batching import windows
+from jaxlc.numerics.machine import cores
 from jaxlc.numerics.xla import compiler_options, float_bytes, is_traced, on_cpu
 
 T = TypeVar("T")
@@ -43,11 +43,6 @@ class Settings(NamedTuple):
             for name, value in zip(self._fields, self):
                 stack.enter_context(getattr(jax, name)(value))
             yield
-
-
-def cores() -> int:
-    """How many cores this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def piece_width(numbers: int, unit: int) -> int:

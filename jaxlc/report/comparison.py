@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from jax import Array
 
+from jaxlc.analysis.presentation import aligned, require_level
 from jaxlc.learning.course import course_of
 from jaxlc.learning.learner import Learner
 from jaxlc.model import validation as check
 from jaxlc.model.problem import Problem
-from jaxlc.report.measures import aligned, quantiles
+from jaxlc.report.measures import quantiles
 from jaxlc.studies.result import StudyResult
 from jaxlc.studies.runner import study
 
@@ -50,7 +51,7 @@ class Comparison:
     level: float = 0.95
 
     def __post_init__(self) -> None:
-        _require_level(self.level)
+        require_level(self.level)
         if len(sizes := {(result.runs, int(result.episodes[-1])) for result in self.results.values()}) != 1:
             raise ValueError(f"results must share their runs and episodes, but these are {sorted(sizes)}")
 
@@ -109,11 +110,6 @@ class Comparison:
         return "\n".join([f"{title}, with {100 * self.level:g}% intervals against {self.baseline}", "", *aligned(rows)])
 
 
-def _require_level(level: float) -> None:
-    if not 0 < level < 1:
-        raise ValueError(f"level must lie between 0 and 1, such as 0.95, but got {level}")
-
-
 def compare(
     problem: Problem,
     learners: Mapping[str, Learner] | Sequence[Learner],
@@ -139,7 +135,7 @@ def compare(
         learners = {f"learner {index}": learner for index, learner in enumerate(learners)}
     if not isinstance(learners, Mapping) or len(learners) < 2 or not all(isinstance(name, str) for name in learners):
         raise TypeError(f"learners must be a list or a dict by name, of at least two, but got {learners!r:.60}")
-    _require_level(level)
+    require_level(level)
     for learner in learners.values():
         course_of(problem, learner, episodes)
     out, results = options.pop("out", None), {}

@@ -9,10 +9,10 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 
-from jaxlc.analysis.slopes import regret_slope
-from jaxlc.learning.result import Result
+from jaxlc.analysis.slopes import power_law, regret_slope
+from jaxlc.learning.result import Result, require_result
 from jaxlc.report.canvas import Picture, canvas, heading, literal, log_axes
-from jaxlc.report.measures import gap_unit, measures, quantiles, require_result, setbacks
+from jaxlc.report.measures import gap_unit, measures, quantiles, setbacks
 
 if TYPE_CHECKING:
     from jaxlc.report.comparison import Comparison
@@ -147,8 +147,7 @@ def _finish(ax: Axes, bands: list[tuple[Any, ...]], xlabel: str, title: str, log
 def _draw_slope(ax: Axes, result: Result) -> None:
     fit = regret_slope(result)
     if np.isfinite(fit.slope) and np.isfinite(_drawable(fit.regret)).all():
-        log_n = np.log(fit.episodes)
-        line = np.exp(np.log(fit.regret).mean() + fit.slope * (log_n - log_n.mean()))
+        line = power_law(fit.episodes, fit.regret, fit.slope)
         interval = "" if np.isnan(fit.low) else f" [{fit.low:.2f}, {fit.high:.2f}]"
         ax.plot(fit.episodes, line, color="C3", linewidth=1, label=f"fit to the mean: slope {fit.slope:.2f}{interval}")
         ax.legend(fontsize=8, frameon=False, loc="upper left")

@@ -3,17 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from jaxlc.learning.result import STATUSES, Result
-
-
-def require_result(result: Any) -> None:
-    """Refuse anything but the result of one study or one run."""
-    if not isinstance(result, Result) or np.ndim(result.code) > 1:
-        raise TypeError(f"result must come from jaxlc.study or jaxlc.learn, but got {result!r:.60}")
 
 
 def gap_unit(result: Result) -> np.ndarray | None:
@@ -51,9 +44,3 @@ def setbacks(*results: Result) -> str:
     counts, stalled = np.bincount(codes)[1:], sum(int(np.sum(result.stalled)) for result in results)
     causes = ", ".join(f"{count:,} {cause}" for cause, count in zip(STATUSES[1:], counts) if count)
     return f"{counts.sum():,} failed{f' ({causes})' if causes else ''}, {stalled:,} stalled"
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """A table as lines: names on the left, and numbers to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    return ["   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows]

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from jaxlc.analysis.presentation import aligned
 from jaxlc.analysis.slopes import regret_slope
-from jaxlc.learning.result import Result
-from jaxlc.report.measures import aligned, measures, quantiles, require_result, setbacks
+from jaxlc.learning.result import Result, require_result
+from jaxlc.report.measures import measures, quantiles, setbacks
 
 _LEVELS = (0.05, 0.95, 0.99)
 

@@ -10,14 +10,8 @@ from matplotlib.figure import Figure
 from jaxlc.analysis.deviations import Concentration
 from jaxlc.analysis.excitation import THRESHOLD, SelfExploration
 from jaxlc.analysis.perturbation import Stability
-from jaxlc.analysis.slopes import RegretSlope
+from jaxlc.analysis.slopes import RegretSlope, power_law
 from jaxlc.report.canvas import canvas, literal, log_axes
-
-
-def _power_law(x: np.ndarray, y: np.ndarray, exponent: float) -> np.ndarray:
-    """c x^exponent, through the centre of the points on log-log axes."""
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return np.exp(np.log(y).mean() + exponent * (np.log(x) - np.log(x).mean()))
 
 
 def stability_figure(measured: Stability) -> Figure:
@@ -28,7 +22,7 @@ def stability_figure(measured: Stability) -> Figure:
         sizes, mean = measured.sizes, values.mean(0)
         ax.plot(sizes, values.T, color="C0", alpha=0.25, linewidth=1)
         ax.plot(sizes, mean, "o", color="C0", label=f"mean of {len(values)} directions")
-        ax.plot(sizes, _power_law(sizes, mean, exponent), "k--", linewidth=1, label=f"exponent {exponent:.2f}")
+        ax.plot(sizes, power_law(sizes, mean, exponent), "k--", linewidth=1, label=f"exponent {exponent:.2f}")
         ax.set(xlabel="relative error of A and B", ylabel=name)
         log_axes(ax, "xy" if np.any(np.isfinite(values) & (values > 0)) else "")
         ax.legend()
@@ -83,7 +77,7 @@ def regret_slope_figure(measured: RegretSlope) -> Figure:
     ax.plot(episodes, regret, "o", label=f"mean of {shown.runs:,} runs" + " that finished" * (shown is not measured))
     if np.isfinite(shown.slope):
         interval = f" ({shown.low:.2f} to {shown.high:.2f})" if np.isfinite(shown.low) else ""
-        fitted, bound = _power_law(episodes, regret, shown.slope), np.sqrt(episodes * np.log(episodes + 1))
+        fitted, bound = power_law(episodes, regret, shown.slope), np.sqrt(episodes * np.log(episodes + 1))
         ax.plot(episodes, fitted, "k--", linewidth=1, label=f"slope {shown.slope:.2f}{interval}")
         ax.plot(episodes, regret[0] * bound / bound[0], ":", color="grey", label=r"$\propto \sqrt{N \ln N}$")
         log_axes(ax, "xy")

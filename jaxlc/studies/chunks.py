@@ -18,7 +18,7 @@ from jaxlc.learning.loop import run
 from jaxlc.learning.referee import Optimum
 from jaxlc.learning.result import Result
 from jaxlc.model.problem import Problem
-from jaxlc.numerics.threads import cores
+from jaxlc.numerics.machine import cores
 from jaxlc.numerics.xla import entry
 from jaxlc.studies.crew import run_with_crew
 from jaxlc.studies.identity import SOURCE, digest, fingerprint, is_built_in

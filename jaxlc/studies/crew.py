@@ -20,7 +20,7 @@ from jaxlc.numerics.threads import Settings
 from jaxlc.numerics.xla import entry
 from jaxlc.simulation.statistics import Statistics
 
-_begin, _conclude = (entry(stage, static=("course",)) for stage in (stages.begin, stages.conclude))
+_begin, _conclude = entry(stages.begin, ("course",)), entry(stages.conclude, ("course",))
 _choose, _refit = entry(stages.choose), entry(stages.refit)
 _score, _observe = entry(stages.score, side_by_side=True), entry(stages.observe, ("course",), side_by_side=True)
 

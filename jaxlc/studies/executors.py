@@ -17,7 +17,7 @@ import jax
 import threadpoolctl
 
 from jaxlc.numerics.batching import LANE_SIZE
-from jaxlc.numerics.threads import cores
+from jaxlc.numerics.machine import cores
 from jaxlc.studies.chunks import Chunk, Job
 from jaxlc.studies.sizing import Machine, crew_size, require_room_to_run, working_bytes
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxlc.numerics.batching import lanewise
-from jaxlc.numerics.dense import psd_factor
+from jaxlc.numerics.dense import definite_inverse, psd_factor
 from jaxlc.numerics.lanes import solve_one, triangular_factor
 from jaxlc.numerics.mesh import Mesh
 
@@ -39,6 +39,24 @@ def test_triangular_factor_keeps_zero_rows_at_any_rank(n, batch, x64):
     r = np.asarray(jax.jit(jax.vmap(functools.partial(lanewise, triangular_factor, size=n)))(a))
     np.testing.assert_allclose(r.mT @ r, a.mT @ a, atol=1e-12)
     assert not r[:, 2:].any()
+
+
+@pytest.mark.parametrize("batch", [1, 6])
+def test_triangular_factor_keeps_a_faint_direction_in_any_lane(batch):
+    a = np.random.default_rng(0).normal(size=(batch, 24, 12)).astype(np.float32)
+    a[::2, :, 5] = a[::2, :, 4] + 1e-4 * a[::2, :, 5]  # Cholesky's method would lose this in float32
+    r = np.asarray(jax.jit(jax.vmap(functools.partial(lanewise, triangular_factor, size=12)))(a))
+    exact = np.linalg.qr(a.astype(float), mode="r")
+    np.testing.assert_allclose(r.diagonal(0, 1, 2), np.abs(exact.diagonal(0, 1, 2)), rtol=0.01)
+    np.testing.assert_allclose(r.mT @ r, exact.mT @ exact, atol=1e-4)
+
+
+@pytest.mark.parametrize("n", [1, 2, 20])
+def test_definite_inverse_in_any_units(n, x64):
+    rng = np.random.default_rng(n)
+    root, units = rng.normal(size=(n, 2 * n)), 10.0 ** rng.uniform(-5, 5, (n, 1))
+    found = jax.jit(definite_inverse)(units * (root @ root.T) * units.T)
+    np.testing.assert_allclose(units * found * units.T, np.linalg.inv(root @ root.T), atol=1e-12)
 
 
 @given(SEEDS, st.integers(0, 5))

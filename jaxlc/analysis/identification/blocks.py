@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -12,6 +11,8 @@ from typing import TypeVar
 import numpy as np
 import scipy.linalg  # noqa: F401 (it has a BLAS of its own, which must be loaded to be found)
 from threadpoolctl import ThreadpoolController
+
+from jaxlc.numerics.machine import cores
 
 P = TypeVar("P")
 R = TypeVar("R")
@@ -35,7 +36,7 @@ def blocks(count: int, width: int) -> list[slice]:
 
 def each(work: Callable[[P], R], parts: Sequence[P]) -> list[R]:
     """`work` on each of the parts, on several threads if there are many. NumPy's loops run side by side."""
-    threads = min(THREADS, os.cpu_count() or 1, len(parts) // 4)
+    threads = min(THREADS, cores(), len(parts) // 4)
     if threads < 2:
         return [work(part) for part in parts]
     with serial_blas(), ThreadPoolExecutor(threads) as pool:

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import special
 
 from jaxlc.analysis.identification.steps import Basis
+from jaxlc.analysis.presentation import aligned, require_level
 
 if TYPE_CHECKING:
     from jaxlc.model.dynamics import Dynamics
@@ -98,8 +99,7 @@ class Fit:
 
     def interval(self, level: float = 0.95) -> tuple[Coefficients, Coefficients]:
         """The lower and the upper ends of each coefficient's confidence interval."""
-        if not 0 < level < 1:
-            raise ValueError(f"level must lie between 0 and 1, such as 0.95, but got {level}")
+        require_level(level)
 
         def end(sign: int, value: Any, stderr: Any, freedom: Any) -> Any:
             if value is None:
@@ -168,5 +168,4 @@ def _table(title: str, rows: Any, columns: Any, value: np.ndarray, error: np.nda
         return f"{value[i, j]:.5g}" + ("" if error is None else f" +- {error[i, j]:.2g}")
 
     cells = [[title, *columns], *([row, *(entry(i, j) for j in range(len(columns)))] for i, row in enumerate(rows))]
-    widths = [max(map(len, column)) for column in zip(*cells)]
-    return ["   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in cells]
+    return aligned(cells)

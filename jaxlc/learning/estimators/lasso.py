@@ -38,7 +38,7 @@ class Lasso(Ridge):
         self, weight: Any = 0.6, *, adaptive: bool = True, ridge: Any = None, pooled: bool = True, known: Any = None
     ) -> None:
         super().__init__(ridge, pooled=pooled, centre="zero", known=known)
-        self.weight = check.scalar("weight", check.positive("weight", weight, zero=True))
+        self.weight = check.magnitude("weight", weight, zero=True)
         self.adaptive = bool(adaptive)
 
     def fit(self, state: State, latest: Statistics) -> Array:

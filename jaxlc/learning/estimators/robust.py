@@ -43,7 +43,7 @@ class JumpRobust(Estimator):
         if estimator is not None and (not isinstance(estimator, Estimator) or estimator.extra_regressors):
             raise TypeError(f"estimator must be a plain estimator, such as Ridge(), but got {estimator!r:.60}")
         self.estimator = Ridge() if estimator is None else estimator
-        self.threshold = check.scalar("threshold", check.positive("threshold", threshold))
+        self.threshold = check.magnitude("threshold", threshold)
 
     def check(self, n: int, k: int) -> None:
         self.estimator.check(n, k)

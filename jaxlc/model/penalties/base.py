@@ -11,7 +11,6 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlc.model import validation as check
 from jaxlc.model.functions import replace
 from jaxlc.model.penalties.terms import Terms
 
@@ -79,8 +78,3 @@ def per_action(name: str, array: Array) -> Array:
     if array.ndim > 1:
         raise ValueError(f"{name} must be a number or a vector, but has shape {array.shape}")
     return array
-
-
-def one_weight(name: str, value: Any, *, zero: bool = True) -> Array:
-    """`value` as one number that is at least 0, or above 0 without `zero`."""
-    return check.scalar(name, check.positive(name, value, zero=zero))

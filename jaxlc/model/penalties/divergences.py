@@ -11,7 +11,7 @@ from jax import Array
 from jaxlc.model import validation as check
 from jaxlc.model.columns import column, ratio, total
 from jaxlc.model.functions import replace
-from jaxlc.model.penalties.base import Penalty, one_weight, per_action
+from jaxlc.model.penalties.base import Penalty, per_action
 from jaxlc.model.penalties.sets import Simplex
 from jaxlc.model.penalties.terms import Terms
 
@@ -24,7 +24,7 @@ class Divergence(Penalty):
     reference: Array | None
 
     def __init__(self, weight: Any = 1.0, reference: Any = None) -> None:
-        self.weight = one_weight(f"{type(self).__name__} weight", weight, zero=False)
+        self.weight = check.magnitude(f"{type(self).__name__} weight", weight)
         self.reference = None if reference is None else per_action("reference", check.positive("reference", reference))
         if self.reference is not None and check.known(reference) and abs(self.reference.sum() - 1) > check.TOLERANCE:
             raise ValueError(f"reference must sum to 1, but sums to {self.reference.sum():g}")

@@ -10,7 +10,7 @@ from jax import Array
 from jaxlc.model import validation as check
 from jaxlc.model.columns import column, length, ratio, total
 from jaxlc.model.functions import replace
-from jaxlc.model.penalties.base import Penalty, one_weight, per_action
+from jaxlc.model.penalties.base import Penalty, per_action
 from jaxlc.model.penalties.terms import Terms
 
 
@@ -41,7 +41,7 @@ class L2(Penalty):
     weight: Array
 
     def __init__(self, weight: Any = 1.0) -> None:
-        self.weight = one_weight("L2 weight", weight)
+        self.weight = check.magnitude("L2 weight", weight, zero=True)
 
     def value(self, a: Array) -> Array:
         return self.weight * length(a)[0]
@@ -59,7 +59,7 @@ class SquaredL1(Penalty):
     weight: Array
 
     def __init__(self, weight: Any = 1.0) -> None:
-        self.weight = one_weight("SquaredL1 weight", weight)
+        self.weight = check.magnitude("SquaredL1 weight", weight, zero=True)
 
     def value(self, a: Array) -> Array:
         return self.weight * total(jnp.abs(a))[0] ** 2

@@ -51,7 +51,7 @@ class Ball(Penalty):
     radius: Array
 
     def __init__(self, radius: Any = 1.0) -> None:
-        self.radius = check.scalar("radius", check.positive("radius", radius))
+        self.radius = check.magnitude("radius", radius)
 
     def value(self, a: Array) -> Array:
         return indicator(length(a) - self.radius * (1 + SLACK))

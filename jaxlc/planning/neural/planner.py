@@ -57,7 +57,7 @@ class NeuralPlanner(Planner):
         self.width = None if width is None else check.count("width", width, least=MIXERS)
         self.steps = None if steps is None else check.count("steps", steps, least=8)
         self.warm_rounds = check.count("warm_rounds", -(-self.rounds // 5) if warm_rounds is None else warm_rounds)
-        self.learning_rate = check.scalar("learning_rate", check.positive("learning_rate", learning_rate))
+        self.learning_rate = check.magnitude("learning_rate", learning_rate)
 
     def check(self, problem: Problem) -> None:
         if problem.dynamics.controlled:
