@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from jax import Array
 
+from jaxlc.model import validation as check
 from jaxlc.model.convexity import require_convex
 from jaxlc.model.policies import Plan
 from jaxlc.model.problem import Problem, require_problem
@@ -24,7 +25,8 @@ def plan(problem: Problem, planner: Planner | None = None, key: Array | None = N
     """
     chosen, key = checked_planner(problem, planner), key_or_default(key)
     if not isinstance(chosen, LQPlanner):
-        return _solve(chosen, problem, key)
+        found = _solve(chosen, problem, key)
+        return chosen.verified(found, lambda other: _solve(other, problem, key), key) if check.known(found) else found
     implicit = LQPlanner(stiff=True, lean=chosen.lean)
     return finite_or_stiff(
         lambda stiff: _solve(implicit if stiff else chosen, problem, key), problem, lambda p: p.value

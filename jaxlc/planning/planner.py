@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Callable
 from typing import ClassVar
 
 import equinox as eqx
@@ -23,6 +24,10 @@ class Planner(eqx.Module):
 
     def check(self, problem: Problem) -> None:
         """Refuse a problem that this planner cannot solve."""
+
+    def verified(self, found: Plan, solve: Callable[[Planner], Plan], key: Array) -> Plan:
+        """What `plan` returns outside `jit` and `vmap`, where it can look at what it `found`, and `solve` again."""
+        return found
 
     def for_learning(self) -> Planner:
         """The planner that replans in every phase of a study, where time counts for more."""

@@ -105,6 +105,16 @@ def test_an_unstable_system_that_often_escapes_its_actuator():
     assert hjb.excess_cost([case], policy, episodes=500) < 1e-4
 
 
+def test_a_state_that_is_beyond_rescue_from_the_start():
+    """Full thrust is optimal throughout, so the mean and the variance, and with them the cost, have closed forms."""
+    rate, sigma, horizon, x0 = 3.5, 0.05, 4.0, 1.0
+    t = np.linspace(0, horizon, 20_001)
+    square = ((x0 - 1 / rate) * np.exp(rate * t) + 1 / rate) ** 2 + sigma**2 * np.expm1(2 * rate * t) / (2 * rate)
+    exact = (np.trapezoid(square + 0.2, t) + square[-1]) / 2
+    policy = lc.plan(fuel_problem(rate, 1, sigma, 1, 0.2, 1, horizon, x0, box=1))
+    assert policy.value == pytest.approx(exact, rel=5e-3)
+
+
 def test_a_state_at_rest_stays_there_for_nothing():
     policy = lc.plan(fuel_problem(0.5, 1, 0, 1, 0.2, 1, 2, 0, l1=0.5, box=1))
     assert abs(policy.value) < 1e-4

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -21,6 +22,7 @@ from jaxlc.planning.grid.mesh import Mesh
 from jaxlc.planning.grid.plan import GridPlan
 from jaxlc.planning.grid.sweep import Noise, Pace, sweep
 from jaxlc.planning.grid.transport import Fields, read_value
+from jaxlc.planning.grid.verification import verified
 from jaxlc.planning.planner import Planner
 
 MAX_STATES = 3
@@ -97,6 +99,12 @@ class GridPlanner(Planner):
                 f"a plan may hold at most {MAX_ENTRIES:,} numbers, but nodes={nodes} and slices={slices} "
                 f"need {entries:,} for {problem.n} states"
             )
+
+    def verified(self, found: Plan, solve: Callable[[Planner], Plan], key: Array) -> Plan:
+        """The default planner checks its value against other levels; any other keeps its settings."""
+        if self != GridPlanner():
+            return found
+        return verified(found, lambda level: solve(GridPlanner(level)), key)
 
     def for_learning(self) -> GridPlanner:
         """The default planner learns at the coarse level; any other keeps its settings."""
