@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlc.numerics.batching import lanewise
-from jaxlc.numerics.dense import row
+from jaxlc.numerics.dense import UNROLLED, row
 from jaxlc.numerics.doubling import linear_flow, pairing
-from jaxlc.numerics.lanes import kept_product, norm, product, transpose
+from jaxlc.numerics.lanes import diagonal, fold, kept_product, norm, product, transpose
 from jaxlc.numerics.xla import stored
 
 # The commutator-free Magnus method of order 4: an interval is two halves with frozen coefficients, each of them
@@ -21,6 +21,7 @@ from jaxlc.numerics.xla import stored
 HALVES = ((3 / 12, 4 / 12, -1 / 12), (-1 / 12, 4 / 12, 3 / 12))
 _STIFF = 2.0  # past this norm of a half's generator, doubling replaces the series
 _TOLERANCE = 1e-7  # the series stops at terms this small; the Magnus method's own error is larger
+_STEP_ERROR = 2e-6  # of third order, for a Runge-Kutta step, whose own error is then below that tolerance
 
 
 class ClosedLoop(NamedTuple):
@@ -73,15 +74,47 @@ def _integrate(loop: ClosedLoop, lengths: Array, start: Array, *, states: int, s
         """Interval -1 is empty, and only brings in the coefficients at time 0."""
         middle, last = coefficients(jnp.maximum(2 * index + 1, 0)), coefficients(2 * index + 2)
         length = jnp.where(index < 0, 0.0, lengths[index])[None, None, None]
-        mix = jnp.array(HALVES).T[:, :, None, None, None]
-        values = zip(carry[1], middle, last)
-        halves = tuple(length * (mix[0] * a[None] + mix[1] * b[None] + mix[2] * c[None]) for a, b, c in values)
-        return (lax.scan(half, carry[0], halves)[0], last), None
+
+        def by_magnus() -> tuple[Array, Array]:
+            mix, values = jnp.array(HALVES).T[:, :, None, None, None], zip(carry[1], middle, last)
+            halves = tuple(length * (mix[0] * a[None] + mix[1] * b[None] + mix[2] * c[None]) for a, b, c in values)
+            return lax.scan(half, carry[0], halves)[0]
+
+        if smooth or states <= UNROLLED:
+            return (by_magnus(), last), None
+        S, cost, rough = _by_runge_kutta((carry[1], middle, last), length[0], carry[0][0], states)
+        quick = S, carry[0][1] + cost
+
+        def mended() -> tuple[Array, Array]:
+            return jax.tree.map(functools.partial(jnp.where, rough), by_magnus(), quick)
+
+        return (lax.cond(rough.any(), mended, lambda: quick), last), None
 
     first = (start, jnp.zeros_like(start[:1, :1])), (jnp.zeros_like(start),) * 3
     intervals = jnp.arange(-1, len(lengths), dtype=jnp.int32)
     end, cost = lax.scan(jax.checkpoint(interval) if smooth else interval, first, intervals)[0][0]
     return cost[0, 0], end
+
+
+def _slope(F: Array, C: Array, S: Array) -> Array:
+    moved = kept_product(F, S)
+    return moved + transpose(moved) + C
+
+
+def _by_runge_kutta(nodes: tuple[Any, ...], length: Array, S: Array, states: int) -> tuple[Array, Array, Array]:
+    """A whole interval in half the products of Magnus's method, and whether it is too rough for that.
+
+    The slope at the end, less that of the last stage, gives the error of a method of one order less.
+    """
+    (F0, C0, W0), (F1, C1, W1), (F2, C2, W2) = nodes
+    early = stored(S + length / 2 * _slope(F0, C0, S))
+    late = stored(S + length / 2 * _slope(F1, C1, early))
+    guess = stored(S + length * _slope(F1, C1, late))
+    end = stored(S + ((early - S) + 2 * (late - S) + (guess - S)) / 3 + length / 6 * _slope(F2, C2, guess))
+    cost = length / 6 * fold(lax.add, stored(fold(lax.add, W0 * S + 2 * W1 * (early + late) + W2 * guess, -3)), -2)
+    error = jnp.abs(length / 3 * fold(lax.add, F2 * (end - guess), -2))
+    accurate = fold(lax.max, stored(error - _STEP_ERROR * diagonal(end)), -3) <= 0
+    return end, cost, ~(accurate & (length * norm(F1[:states, :states]) < 1 / 2))
 
 
 def _by_doubling(F: Array, C: Array, W: Array, S: Array, smooth: bool) -> tuple[Array, Array]:
@@ -98,13 +131,9 @@ def _by_series(F: Array, C: Array, W: Array, S: Array, rate: Array) -> tuple[Arr
     for size, more in zip(sizes, (1.0, 1.0, 2.0, 4.0, 4.0, 8.0)):
         terms += jnp.where((rate > size) & (rate <= _STIFF), more, 0.0)
 
-    def slope(mean: Array) -> Array:
-        moved = kept_product(F, mean)
-        return moved + transpose(moved) + C
-
     def refine(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         j, mean = carry
-        return j - 1, jnp.where(j <= terms, S + slope(mean) / (j + 1), S)
+        return j - 1, jnp.where(j <= terms, S + _slope(F, C, mean) / (j + 1), S)
 
     _, mean = lax.while_loop(lambda carry: carry[0] > 0, refine, (terms.max(), S))
-    return S + slope(mean), pairing(W, mean)
+    return S + _slope(F, C, mean), pairing(W, mean)
