@@ -21,6 +21,7 @@ from jax.typing import ArrayLike
 from jaxlc.numerics.xla import separately
 
 _U32 = np.uint32
+_VECTOR = 16  # 32-bit words in the widest register
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 
 
@@ -90,10 +91,12 @@ class Stream(NamedTuple):
         """Standard normal draws [steps, rows, m] for the counters `columns` [m]. Two steps share one Box-Muller."""
         if steps == 1:
             return self.normal(columns[None, None, :], counters((1, rows, 1)))
-        half = -(-steps // 2)
-        pairs = separately(_normal_pair, self, columns[None, None, None, :], counters((half, 1, rows, 1)))
+        half, m = -(-steps // 2), len(columns)
+        if m > 2 and not self.k0.ndim:  # a ragged end would be drawn one number at a time
+            columns = jnp.pad(columns, (0, -m % _VECTOR))
+        pairs = separately(_normal_pair, self, columns[None, None, None, :], counters((half, 1, rows, 1)))[..., :m]
         both = jnp.where(counters((1, 2, 1, 1)) == 0, pairs.real, pairs.imag)
-        return both.astype(float).reshape(2 * half, rows, len(columns))[:steps]
+        return both.astype(float).reshape(2 * half, rows, m)[:steps]
 
 
 def counters(shape: Sequence[int]) -> Array:

@@ -108,17 +108,18 @@ def _sums(
         factor = triangular_factor(padded(factor, rows=n) + padded(scatter, columns=p - n))
 
     def step(carry: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], None]:
-        v, drawn = padded(carry[0], rows=dithers + shocks), stored(draws(i))
+        drawn = stored(draws(i))
         z, w = drawn[:, :dithers], drawn[:, dithers:]
         w = sigma[None, None, :] * w if sigma.ndim == 1 else product(w, transpose(row(sigma, i)))
         # Without dither, the pseudo-episodes that sit at 0 take no action and add nothing to the sums.
-        moving = jnp.concatenate([v, z], axis=1) if dithers else carry[0]
+        moving = jnp.concatenate([padded(carry[0], rows=dithers + shocks), z], axis=1) if dithers else carry[0]
         a, w = stored((product(stored(moving), transpose(row(actions, i))), w))
         residual = w[: len(a)] if offset is None else w[: len(a)] + moving[:, n : n + 1] * transpose(row(offset, i))
         both = stored(jnp.concatenate([moving[:, :n], a, residual], axis=1))
         sums = apart(carry[1] + product(transpose(both[:, :-n]), both))
         change = product(moving[:, :p], transpose(row(drift, i))) + product(a, transpose(row(push, i)))
-        moved = v + padded(padded(stored(change), rows=len(v) - len(a)) + w, columns=p - n)
+        top = stored(moving[:, :p] + padded(change + w[: len(a)], columns=p - n))
+        moved = jnp.concatenate([top, padded(w[len(a) :], columns=p - n)])
         return (triangular_factor(moved), sums), None
 
     k = actions.shape[1]
