@@ -14,7 +14,7 @@ from jaxlc.model.functions import at
 from jaxlc.model.penalties.proximal import direct_form, minimise, only_norms
 from jaxlc.model.penalties.terms import Terms
 from jaxlc.model.running import action_slope, reads, running_value
-from jaxlc.model.solvers import Map, descend, fixed_point
+from jaxlc.model.solvers import MOST_STEPS, Map, descend, fixed_point
 from jaxlc.numerics.dense import apply, inner
 
 
@@ -88,7 +88,8 @@ def _quadratic(terms: Terms, R: Array, price: Array) -> Array:
     def in_metric(shape: Array) -> Array:
         unit = ratio(1.0, jnp.sqrt(shape))
         metric = shape * jnp.linalg.eigvalsh(lax.stop_gradient(R) * unit * unit.T)[-1]
-        solve = functools.partial(descend, gradient, prox, metric=metric, adaptive=False)
+        steps = jnp.where(jnp.all(shape * jnp.eye(len(R)) == R), 1, MOST_STEPS)  # in R's own metric, one is exact
+        solve = functools.partial(descend, gradient, prox, metric=metric, adaptive=False, steps=steps)
         return fixed_point(gradient, prox, jnp.zeros_like(price), metric, solve)
 
     if not only_norms(terms):

@@ -11,13 +11,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlc.model.columns import ratio, total
+from jaxlc.numerics.xla import stored
 
 Map = Callable[[Array], Array]
 Prox = Callable[[Array, Array], Array]  # (price, d) -> argmin_a price'a + sum_i d_i a_i^2 / 2 + h(a)
 
 _NEWTON_STEPS = 24  # after these, every other step of a root search bisects
 _ROOT_STEPS = 300
-_DESCENT_STEPS = 200_000
+MOST_STEPS = 200_000
 
 
 def root(residual: Map, low: Array, high: Array, start: Array) -> Array:
@@ -28,7 +29,7 @@ def root(residual: Map, low: Array, high: Array, start: Array) -> Array:
     def solve(residual: Map, start: Array) -> Array:
         def step(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             count, (x, low, high, _) = carry
-            y, slope = jax.jvp(residual, (x,), (jnp.ones_like(x),))
+            y, slope = stored(jax.jvp(residual, (x,), (jnp.ones_like(x),)))  # two roundings of y could disagree
             low, high, newton = jnp.where(y < 0, x, low), jnp.where(y < 0, high, x), x - y / slope
             close = eps / 2 * jnp.abs(x)
             busy = (jnp.abs(y) > eps) & (high - low > close) & ~((jnp.abs(newton - x) <= close) & (slope < jnp.inf))
@@ -56,7 +57,7 @@ class _Descent(NamedTuple):
 
 
 def descend(
-    gradient: Map, prox: Prox, start: Array, metric: Array, *, adaptive: bool, steps: int | None = None
+    gradient: Map, prox: Prox, start: Array, metric: Array, *, adaptive: bool, steps: Array | int = MOST_STEPS
 ) -> Array:
     """The minimisers [k, m] of f + h, by accelerated proximal gradient steps with restarts.
 
@@ -66,7 +67,7 @@ def descend(
         start: [k, m].
         metric: a diagonal, [k, 1] or [1, 1], that bounds the Hessian of f. With `adaptive` only its shape matters,
             and each column finds its own multiple by backtracking.
-        steps: at most this many, if given.
+        steps: at most this many.
     """
     eps = jnp.finfo(start.dtype).eps
 
@@ -78,9 +79,11 @@ def descend(
         moved = total(d * move**2)
         noise = total(d * a**2 + jnp.where(move == 0, 0.0, ratio(slope**2, d)))
         unsettled = moved + total(d * stride**2) > (eps * (2 + state.stalls / 2)) ** 2 * noise
-        restart = total(d * move * stride) < 0
+        near = moved < eps * noise
+        # Rounding can also swing a column to and fro, which its momentum would keep up for ever.
+        restart = (total(d * move * stride) < 0) | near & (total(d * (state.ahead - state.a) * stride) < 0)
         run = jnp.where(restart, 0.0, state.run + 1)
-        stalls = state.stalls + jnp.where(restart & (moved < eps * noise), 1.0, 0.0)
+        stalls = state.stalls + jnp.where(restart & near, 1.0, 0.0)
         taken = state._replace(
             a=a, ahead=a + run / (run + 3) * stride, run=run, stalls=stalls, busy=state.busy & unsettled
         )
@@ -97,12 +100,13 @@ def descend(
             refusals=state.refusals + 1,
             busy=state.busy & ((state.run > 0) | ~outside) & (state.stiffness < jnp.inf),
         )
-        accepted = functools.partial(jnp.where, bend <= moved + 4 * eps * jnp.sqrt(moved * noise))
-        return count + 1, jax.tree.map(accepted, taken._replace(stiffness=state.stiffness * shrink), refused)
+        accepted = functools.partial(jnp.where, (bend <= moved + 4 * eps * jnp.sqrt(moved * noise)) | ~state.busy)
+        longer = taken._replace(stiffness=state.stiffness * jnp.where(state.busy, shrink, 1.0))
+        return count + 1, jax.tree.map(accepted, longer, refused)
 
     zero = jnp.zeros_like(start[:1])
     first = jnp.int32(0), _Descent(start, start, zero + 1, zero, zero, zero, zero == 0)
-    return lax.while_loop(lambda carry: (carry[0] < (steps or _DESCENT_STEPS)) & carry[1].busy.any(), step, first)[1].a
+    return lax.while_loop(lambda carry: (carry[0] < steps) & carry[1].busy.any(), step, first)[1].a
 
 
 def fixed_point(gradient: Map, prox: Prox, start: Array, metric: Array, solve: Map) -> Array:

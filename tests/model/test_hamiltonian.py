@@ -1,5 +1,7 @@
 """phi and the advantage, against cvxpy."""
 
+import functools
+
 import cvxpy as cp
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,9 @@ import jaxlc as lc
 from jaxlc.model import penalties as P
 from jaxlc.model.functions import replace
 from jaxlc.model.hamiltonian import advantage, best_action
+from jaxlc.model.penalties.proximal import minimise
+from jaxlc.model.solvers import descend
+from jaxlc.numerics.dense import apply
 
 K, M = 3, 6
 Q = np.array([0.5, 0.3, 0.2])
@@ -54,6 +59,22 @@ def rotated(*eigenvalues):
 
 
 CURVATURES = [0.5 * np.eye(K), np.diag([0.1, 1.0, 4.0]), rotated(0.3, 1.0, 2.0), rotated(1e-3, 0.5, 10.0)]
+
+
+def test_rounding_does_not_keep_a_descent_going():
+    """Among so many prices, some leave an action swinging between neighbouring floats."""
+    R, terms = jnp.array([[0.3, 0.15], [0.15, 0.3]]), P.Ball(1.0).terms()
+    price, steps = 0.3 * np.random.default_rng(0).standard_normal((2, 2**18), np.float32), []
+
+    def gradient(a):
+        jax.debug.callback(lambda: steps.append(1))
+        return price + apply(R, a)
+
+    prox, metric = functools.partial(minimise, terms), jnp.full((1, 1), 0.45)
+    a = jax.jit(lambda: descend(gradient, prox, jnp.zeros_like(price), metric, adaptive=False, steps=300))()
+    np.testing.assert_allclose(a, prox(price + R @ a - metric * a, metric), atol=2e-6)
+    jax.effects_barrier()
+    assert len(steps) < 60
 
 
 def penalty_of(name):
