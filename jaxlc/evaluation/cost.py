@@ -42,7 +42,7 @@ def evaluate(
         return _exact(problem, policy)
     from jaxlc.evaluation.monte_carlo import sampled_cost
 
-    return sampled_cost(problem, policy, key, episodes=episodes)
+    return sampled_cost(problem, policy, key, episodes=episodes, in_place=policy.in_place)
 
 
 @entry

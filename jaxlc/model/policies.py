@@ -26,7 +26,7 @@ class Policy(eqx.Module):
     """A feedback law. `policy(t, x)` takes one state [n], or states [..., n]."""
 
     affine: ClassVar[bool] = False
-    foreign: ClassVar[bool] = False  # whether it runs a user's own function
+    in_place: ClassVar[bool] = False  # whether it may be a network; see `xla.compiler_options`
 
     @abc.abstractmethod
     def act(self, t: Array, x: Array) -> Array:
@@ -216,7 +216,7 @@ class Dithered(Policy):
 class _Pointwise(Policy):
     """A user's function of one time and one state. One that JAX cannot trace is called back on the host."""
 
-    foreign: ClassVar[bool] = True
+    in_place: ClassVar[bool] = True
     function: Function
     k: int = eqx.field(static=True)
     traceable: bool = eqx.field(static=True)

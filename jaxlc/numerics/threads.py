@@ -56,10 +56,10 @@ def threads_pay(count: int, width: int) -> bool:
     return count >= 2 * width and on_cpu() and not is_traced()
 
 
-def in_pieces(kernel: Callable[[Any, Any], T], shared: Any, rows: Any, width: int, foreign: bool = False) -> T:
+def in_pieces(kernel: Callable[[Any, Any], T], shared: Any, rows: Any, width: int, in_place: bool = False) -> T:
     """`kernel(shared, rows)` on every core, `width` rows at a time, where each row of the result needs only its own.
 
-    `foreign` is as for `compiler_options`.
+    `in_place` is as for `compiler_options`.
     """
     rows, (leaves, structure) = jax.tree.map(np.asarray, rows), jax.tree.flatten(shared)
     count, settings = len(jax.tree.leaves(rows)[0]), Settings.current()
@@ -68,7 +68,7 @@ def in_pieces(kernel: Callable[[Any, Any], T], shared: Any, rows: Any, width: in
         return jax.tree.map(lambda whole: whole[first : first + width], rows)
 
     types, arguments = jax.tree.flatten(jax.tree.map(jax.typeof, (leaves, part(0))))
-    program = _compiled(kernel, structure, arguments, tuple(types), settings, foreign)
+    program = _compiled(kernel, structure, arguments, tuple(types), settings, in_place)
     wholes = jax.tree.map(lambda piece: _empty((count, *piece.shape[1:]), piece.dtype), program.out_info)
     firsts, leaves = iter(windows(count, width).tolist()), jax.device_put(leaves)
 
@@ -87,11 +87,11 @@ def in_pieces(kernel: Callable[[Any, Any], T], shared: Any, rows: Any, width: in
 
 @functools.lru_cache(maxsize=64)
 def _compiled(
-    kernel: Callable[[Any, Any], Any], shared: Any, arguments: Any, types: tuple[Any, ...], _: Settings, foreign: bool
+    kernel: Callable[[Any, Any], Any], shared: Any, arguments: Any, types: tuple[Any, ...], _: Settings, in_place: bool
 ) -> jax.stages.Compiled:
     """`kernel`, written over its last result, whose memory is still in the cache."""
     alone = jax.jit(lambda leaves, rows: kernel(jax.tree.unflatten(shared, leaves), rows))
-    options, examples = compiler_options(side_by_side=True, foreign=foreign), jax.tree.unflatten(arguments, types)
+    options, examples = compiler_options(side_by_side=True, in_place=in_place), jax.tree.unflatten(arguments, types)
     reusing = jax.jit(lambda _, *args: alone(*args), donate_argnums=0, keep_unused=True, compiler_options=options)
     return reusing.lower(alone.eval_shape(*examples), *examples).compile()
 

@@ -72,18 +72,18 @@ def with_closure(function: Callable[..., T], *examples: Any) -> Callable[..., T]
     return jax.tree_util.Partial(call, list(closed.consts))
 
 
-def compiler_options(side_by_side: bool = False, foreign: bool = False) -> dict[str, Any] | None:
+def compiler_options(side_by_side: bool = False, in_place: bool = False) -> dict[str, Any] | None:
     """Options for a program that jaxlc compiles itself: full-width vectors, and a compilation half as long.
 
     If copies of it run `side_by_side` on every core, XLA gains nothing by splitting its kernels among threads.
-    `foreign` code, such as a user's network, does not keep its kernels `apart`, so it needs the default emitters.
+    A network's kernels work `in_place`, rather than `apart`, so they need the default emitters.
     """
     if not on_cpu():
         return None
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
     if side_by_side:
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
-    return options | {"xla_cpu_use_fusion_emitters": False} if _BEFORE_0_11 and not foreign else options
+    return options | {"xla_cpu_use_fusion_emitters": False} if _BEFORE_0_11 and not in_place else options
 
 
 with jax.core.eval_context():
@@ -95,18 +95,20 @@ def is_traced() -> bool:
     return get_opaque_trace_state() != _UNTRACED
 
 
-def entry(function: Callable[..., T], static: tuple[str, ...] = (), **options: bool) -> Callable[..., T]:
+def entry(function: Callable[..., T], static: tuple[str, ...] = (), side_by_side: bool = False) -> Callable[..., T]:
     """`jax.jit` for the kernel of a public function. The `static` arguments must be passed by name.
 
-    From ordinary code it compiles with `compiler_options(**options)`, which JAX allows only on the outermost `jit`.
+    Called from ordinary code it compiles with `compiler_options`, which JAX allows only on the outermost `jit`.
+    A call may pass `in_place` on to those.
     """
     nested = jax.jit(function, static_argnames=static)
-    outermost = functools.cache(
-        lambda: jax.jit(function, static_argnames=static, compiler_options=compiler_options(**options))
-    )
+
+    @functools.cache
+    def outermost(in_place: bool) -> Callable[..., T]:
+        return jax.jit(function, static_argnames=static, compiler_options=compiler_options(side_by_side, in_place))
 
     @functools.wraps(function)
-    def call(*args: Any, **named: Any) -> T:
-        return nested(*fresh(*args), **named) if is_traced() else outermost()(*args, **named)
+    def call(*args: Any, in_place: bool = False, **named: Any) -> T:
+        return nested(*fresh(*args), **named) if is_traced() else outermost(in_place)(*args, **named)
 
     return call

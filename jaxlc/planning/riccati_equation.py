@@ -48,7 +48,7 @@ def riccati(
     if not batched:
         problem = Problem(Dynamics(A, B), Cost(Q, R, G, N), horizon, steps=steps)
         require_convex(problem)
-        return finite_or_stiff(lambda stiff: _WHOLE[stiff](problem, {}), problem, lambda P: np.asarray(P)[0])
+        return finite_or_stiff(lambda stiff: _whole(problem, {}, stiff=stiff), problem, lambda P: np.asarray(P)[0])
     try:
         shape = np.broadcast_shapes(*(value.shape[:-2] for value in batched.values()))
     except ValueError:
@@ -70,7 +70,7 @@ def riccati(
     def solve(stiff: bool) -> Array:
         if threads_pay(math.prod(shape), width):
             return in_pieces(_KERNELS[stiff], problem, batch, width)
-        return _WHOLE[stiff](problem, batch)
+        return _whole(problem, batch, stiff=stiff)
 
     P = finite_or_stiff(solve, problem, lambda P: np.asarray(P)[:, 0])
     return P if len(shape) == 1 else P.reshape(*shape, *P.shape[1:])
@@ -101,8 +101,8 @@ def _solutions(problem: Problem, batch: dict[str, Array], stiff: bool) -> Array:
     return jax.vmap(one)(batch) if batch else one({})
 
 
-_KERNELS = {stiff: functools.partial(_solutions, stiff=stiff) for stiff in (False, True)}
-_WHOLE = {stiff: entry(kernel, side_by_side=True) for stiff, kernel in _KERNELS.items()}
+_KERNELS = {stiff: functools.partial(_solutions, stiff=stiff) for stiff in (False, True)}  # made once, as keys
+_whole = entry(_solutions, ("stiff",), side_by_side=True)
 
 
 class _Reduced(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -56,9 +57,9 @@ def simulate(
         )
     shared, numbered = (problem, policy, key_or_default(key)), np.arange(episodes, dtype=np.uint32)
     if threads_pay(episodes, width := _width(problem, episodes)):
-        t, (x, a, cost, growth) = jnp.asarray(problem.times), in_pieces(_rows, shared, numbered, width, policy.foreign)
+        t, (x, a, cost, growth) = jnp.asarray(problem.times), in_pieces(_rows, shared, numbered, width, policy.in_place)
     else:
-        t, x, a, cost, growth = _WHOLE[policy.foreign](shared, numbered)
+        t, x, a, cost, growth = _whole(shared, numbered, in_place=policy.in_place)
     if check.known(growth):
         require_bounded(problem, policy, *(float(sizes.max()) for sizes in np.asarray(growth).T))
     return Paths(t, x, a, cost)
@@ -100,8 +101,6 @@ def _rows(shared: tuple[Problem, Policy, Array], episodes: Array) -> tuple[Array
     return play(jnp.int32(0)) if size == len(episodes) else in_windows(play, len(episodes), size)
 
 
+@functools.partial(entry, side_by_side=True)
 def _whole(shared: tuple[Problem, Policy, Array], episodes: Array) -> tuple[Array, ...]:
     return jnp.asarray(shared[0].times), *_rows(shared, episodes)
-
-
-_WHOLE = {foreign: entry(_whole, side_by_side=True, foreign=foreign) for foreign in (False, True)}

@@ -42,6 +42,15 @@ def test_shapes_actions_and_costs():
     assert len(np.unique(more.x[:, 1], axis=0)) == 601
 
 
+def test_pieces_on_threads_equal_one_call():
+    dynamics = lc.Dynamics(-0.5 * np.eye(2), [0.0, 1.0], 0.5, jumps=lc.CompoundPoisson(2.0, lc.marks.Normal(0.3, 0.1)))
+    problem, policy = lc.Problem(dynamics, lc.Cost(1.0, 1.0), steps=11), lc.AffinePolicy([[-0.5, -1.0]])
+    threaded = lc.simulate(problem, policy, episodes=2500)
+    for whole, pieces in zip(jax.jit(lambda: lc.simulate(problem, policy, episodes=2500))(), threaded):
+        np.testing.assert_allclose(pieces, whole, atol=1e-5)
+    np.testing.assert_allclose(lc.simulate(problem, policy, episodes=7).x, threaded.x[:7], atol=1e-5)
+
+
 def test_a_numpy_policy_is_called_back():
     problem = lc.Problem(lc.Dynamics(0, 1, 1), steps=5)
     on_host = lc.simulate(problem, lambda t, x: -1.0 if x[0] > 0 else np.sin(t), episodes=3)
