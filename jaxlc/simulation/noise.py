@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeVar
-
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxlc.model.jumps import CompoundPoisson, Jumps, VarianceGamma
 from jaxlc.model.marks import Normal
-from jaxlc.numerics.dense import apply, einsum, psd_factor
+from jaxlc.numerics.dense import apply, psd_factor
 from jaxlc.numerics.distributions import gamma, poisson
 from jaxlc.numerics.random import Stream, counters
 from jaxlc.numerics.xla import stored
-from jaxlc.simulation.scheme import LADDER, Scheme
+from jaxlc.simulation.arrivals import add_arrivals, add_normal_arrivals, carried
+from jaxlc.simulation.scheme import Scheme
 
 START, DIFFUSION, DITHER, JUMPS = range(4)  # branches of an episode's stream
 _RARE = 0.15  # jumps a step, below which drawing them one by one is the quicker
-T = TypeVar("T")
 
 
 def normals(stream: Stream, episodes: Array, steps: int, rows: int) -> Array:
@@ -53,11 +49,10 @@ def free_noise(scheme: Scheme, stream: Stream, episodes: Array) -> Array:
         return _diffusion(scheme, stream, episodes) - compensator
 
     rate = lax.stop_gradient(jumps.rate * dt)
-    if isinstance(jumps.marks, Normal) and scheme.ladder is None:
-        noise, rate = lax.cond(rate < _RARE, compensated, step_by_step), jnp.where(rate < _RARE, rate, 0.0)
-    else:
-        noise = compensated()
-    return _add_arrivals(noise, (jumps.marks, scheme.ladder), rate, own, episodes)
+    if not isinstance(jumps.marks, Normal) or scheme.ladder is not None:
+        return add_arrivals(compensated(), (jumps.marks, scheme.ladder), rate, own, episodes)
+    noise = lax.cond(rate < _RARE, compensated, step_by_step)
+    return add_normal_arrivals(noise, jumps.marks, jnp.where(rate < _RARE, rate, 0.0), own, episodes)
 
 
 def _diffusion(scheme: Scheme, stream: Stream, episodes: Array) -> Array:
@@ -85,76 +80,4 @@ def _normal_sums(scheme: Scheme, jumps: Jumps, stream: Stream, episodes: Array) 
     if scheme.ladder is None:
         return total
     index, left = jnp.arange(steps)[:, None], stream.branch(2).uniform(*each)[:, 0]
-    return jax.vmap(_carried, (None, 0, 0, 0))(scheme.ladder, index, left, total)
-
-
-def _carried(ladder: Array, step: Array, left: Array, marks: Array) -> Array:
-    """exp(A left dt) marks [n, m], where `left` [m] is the fraction of each one's `step` that remains."""
-    bits = 2 * jnp.minimum(left * 2.0**LADDER, 2.0**LADDER - 1).astype(jnp.int32) + 1
-
-    def rung(marks: Array, inputs: tuple[Array, Array]) -> tuple[Array, None]:
-        bit, D = inputs
-        if len(D) == 1:
-            change = apply(D[0], marks)
-        else:
-            change = apply(D[step[0]], marks) if len(step) == 1 else einsum("mij,jm->im", D[step], marks)
-        return jnp.where((bits[None, :] >> bit) & 1 == 1, marks + change, marks), None
-
-    return lax.scan(rung, marks, (jnp.arange(len(ladder), dtype=jnp.int32), ladder))[0]
-
-
-def _over_arrivals(visit: Callable[..., T], total: T, rate: Array, steps: int, stream: Stream, episodes: Array) -> T:
-    """Fold `visit(total, count, step, part)` over each episode's first, second, ... jump, until all have ended.
-
-    `rate` is per step. Jump number `count` falls a `part` [m] of the way through `step` [m], which is `steps` for an
-    episode that has no more. The work grows with the number of jumps, not with the number of steps.
-    """
-
-    def wait(count: Array, step: Array, part: Array) -> tuple[Array, Array]:
-        ahead = jnp.minimum(part + stream.branch(0).exponential(episodes, count) / rate, 2.0 * steps)
-        whole = jnp.floor(ahead)
-        return jnp.minimum(step + whole.astype(jnp.int32), steps), ahead - whole
-
-    def arrive(carry: tuple[Array, Array, Array, T]) -> tuple[Array, Array, Array, T]:
-        count, step, part, total = carry
-        return count + 1, *wait(count + 1, step, part), visit(total, count, step, part)
-
-    count = jnp.uint32(0)
-    first = wait(count, jnp.zeros(episodes.shape, jnp.int32), jnp.zeros(episodes.shape))
-    return lax.while_loop(lambda carry: jnp.any(carry[1] < steps), arrive, (count, *first, total))[3]
-
-
-def _landed(noise: Array, step: Array, jumps: Array) -> Array:
-    """`noise` [steps, ., m] with each episode's jump [., m] added at its `step` [m]."""
-    return noise.at[step, :, np.arange(len(step))].add(jumps.T, mode="drop", unique_indices=True)
-
-
-def _jump(parameters: Any, stream: Stream, episodes: Array, count: Array, step: Array, part: Array) -> Array:
-    """What each episode's jump number `count` has become by the end of its step, [n, m]."""
-    marks, ladder = parameters
-    drawn = marks.sample(stream.branch(1).branch(count), episodes)
-    return drawn if ladder is None else _carried(ladder, jnp.minimum(step, ladder.shape[1] - 1), 1 - part, drawn)
-
-
-@jax.custom_vjp
-def _add_arrivals(noise: Array, parameters: Any, rate: Array, stream: Stream, episodes: Array) -> Array:
-    def add(noise: Array, count: Array, step: Array, part: Array) -> Array:
-        return _landed(noise, step, _jump(parameters, stream, episodes, count, step, part))
-
-    return _over_arrivals(add, noise, rate, len(noise), stream, episodes)
-
-
-def _arrivals_backward(saved: Any, cotangent: Array) -> tuple[Any, ...]:
-    """The jumps are a sum, so their derivative is one too, and the same loop collects it."""
-    parameters, rate, stream, episodes = saved
-
-    def add(total: Any, count: Array, step: Array, part: Array) -> Any:
-        landed = cotangent.at[step, :, np.arange(len(episodes))].get(mode="fill", fill_value=0).T
-        pull = jax.vjp(lambda parameters: _jump(parameters, stream, episodes, count, step, part), parameters)[1]
-        return jax.tree.map(jnp.add, total, pull(landed)[0])
-
-    zero = jax.tree.map(jnp.zeros_like, parameters)
-    return cotangent, _over_arrivals(add, zero, rate, len(cotangent), stream, episodes), None, None, None
-
-
-_add_arrivals.defvjp(lambda noise, *rest: (_add_arrivals(noise, *rest), rest), _arrivals_backward)
+    return jax.vmap(carried, (None, 0, 0, 0))(scheme.ladder, index, left, total)

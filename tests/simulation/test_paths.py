@@ -42,6 +42,20 @@ def test_shapes_actions_and_costs():
     assert len(np.unique(more.x[:, 1], axis=0)) == 601
 
 
+@pytest.mark.parametrize("rate", [1.0, 30.0])
+def test_normal_jumps_have_both_kinds_of_derivative(rate, x64):
+    def cost(marks):
+        jumps = lc.CompoundPoisson(rate, lc.marks.Normal(marks[:2], jnp.diag(marks[2:])))
+        problem = lc.Problem(lc.Dynamics(-np.eye(2), 1.0, 0.5, jumps=jumps), lc.Cost(1.0, 1.0), steps=10)
+        return lc.simulate(problem, lc.AffinePolicy(-0.5), episodes=8).cost.mean()
+
+    marks, nudges = jnp.array([0.3, -0.2, 0.2, 0.4]), 1e-6 * np.eye(4)
+    costs = jax.jit(jax.vmap(cost))
+    expected = (costs(marks[None] + nudges) - costs(marks[None] - nudges)) / 2e-6
+    for derivative in jax.jacfwd, jax.grad:
+        np.testing.assert_allclose(jax.jit(derivative(cost))(marks), expected, rtol=1e-6)
+
+
 def test_pieces_on_threads_equal_one_call():
     dynamics = lc.Dynamics(-0.5 * np.eye(2), [0.0, 1.0], 0.5, jumps=lc.CompoundPoisson(2.0, lc.marks.Normal(0.3, 0.1)))
     problem, policy = lc.Problem(dynamics, lc.Cost(1.0, 1.0), steps=11), lc.AffinePolicy([[-0.5, -1.0]])
