@@ -201,6 +201,10 @@ def command(scratch: Path, quick: bool) -> Iterator[Row]:
     light = b" jax\n" not in imports
     measured = f"{seconds(_whole([*COMMAND, '--help']))}, {'without' if light else 'WITH'} JAX"
     yield Row("`jaxlc --help`", measured, "without JAX", light)
+    loading = "import jaxlc", "from jaxlc import Problem, evaluate, learn, plan, simulate, study", "import diffrax"
+    *own_times, theirs = (min(_whole([sys.executable, "-c", code]) for _ in range(repeats)) for code in loading)
+    measured = " and ".join(f"{time / theirs:.2f}x" for time in own_times)
+    yield Row("`import jaxlc`, alone and with its main functions, against `import diffrax`", measured, "at most 1.3x")
 
 
 SECTIONS = {section.__name__: section for section in (agreement, kills, growth, episodes, command)}
