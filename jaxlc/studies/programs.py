@@ -56,7 +56,7 @@ class Program(NamedTuple):
         own = name() if cache.folder() else None
         if own and (exported := cache.remembered((own, self.signature, self.settings), self._exported)):
             function = jax.export.deserialize(bytearray(exported)).call
-        arguments = self._arguments(jax.sharding.SingleDeviceSharding(device))
+        arguments = self._arguments(jax.sharding.make_single_device_sharding(device))
         return jax.jit(function, compiler_options=compiler_options(self.side_by_side)).lower(*arguments).compile()
 
     def _exported(self) -> bytes:
