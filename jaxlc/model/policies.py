@@ -64,7 +64,7 @@ def _act_on_rows(policy: Policy, t: Array, x: Array) -> Array:
 def interpolate(times: Array, values: Array, t: ArrayLike) -> Array:
     """`values` [len(times), ...] at the time t: linear between the `times`, and held outside them."""
     times, values = jnp.asarray(times), jnp.asarray(values)
-    right = jnp.searchsorted(times, t, side="right", method="scan_unrolled")
+    right = jnp.searchsorted(times, t, side="right", method="compare_all" if len(times) <= 512 else "scan")
     right = jnp.clip(right, 1, len(times) - 1)
     width = times[right] - times[right - 1]
     weight = (t - times[right - 1]) / jnp.where(width > 0, width, 1.0)

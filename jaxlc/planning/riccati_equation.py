@@ -22,7 +22,7 @@ from jaxlc.model.quadratic import Quadratic, homogeneous, terminal_weight
 from jaxlc.numerics.batching import lanes_for, lanewise
 from jaxlc.numerics.dense import definite_inverse, matmul
 from jaxlc.numerics.doubling import riccati_flows, riccati_step
-from jaxlc.numerics.lanes import product, transpose
+from jaxlc.numerics.lanes import kept_product, product, transpose
 from jaxlc.numerics.mesh import Mesh
 from jaxlc.numerics.threads import in_pieces, piece_width, threads_pay
 from jaxlc.numerics.xla import entry, stored
@@ -145,7 +145,7 @@ def _flowed(form: _Reduced, G: Array, step: Array, *, mesh: Mesh, smooth: bool) 
         return riccati_step(flows[level] if mesh.depth else flows[0], P, smooth=smooth), (P + transpose(P)) / 2
 
     P = lax.scan(back, G, jnp.asarray(np.pad(mesh.levels, (1, 0))), reverse=True)[1]
-    K = transpose(product(P, -transpose(form.gain)))  # P is symmetric, and this way round the nodes share one product
+    K = transpose(kept_product(P, -transpose(form.gain)))  # P is symmetric, and so the nodes can share one product
     return P, K if form.K0 is None else K + form.K0[None]
 
 
