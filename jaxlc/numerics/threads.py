@@ -56,10 +56,13 @@ def threads_pay(count: int, width: int) -> bool:
     return count >= 2 * width and on_cpu() and not is_traced()
 
 
-def in_pieces(kernel: Callable[[Any, Any], T], shared: Any, rows: Any, width: int, in_place: bool = False) -> T:
+def in_pieces(
+    kernel: Callable[[Any, Any], T], shared: Any, rows: Any, width: int, recycle: bool, in_place: bool = False
+) -> T:
     """`kernel(shared, rows)` on every core, `width` rows at a time, where each row of the result needs only its own.
 
-    `in_place` is as for `compiler_options`.
+    With `recycle`, a thread writes over its last piece, which is still in the cache. XLA then keeps scratch arrays
+    there too, and no longer vectorises look-ups in them. `in_place` is as for `compiler_options`.
     """
     rows, (leaves, structure) = jax.tree.map(np.asarray, rows), jax.tree.flatten(shared)
     count, settings = len(jax.tree.leaves(rows)[0]), Settings.current()
@@ -68,7 +71,7 @@ def in_pieces(kernel: Callable[[Any, Any], T], shared: Any, rows: Any, width: in
         return jax.tree.map(lambda whole: whole[first : first + width], rows)
 
     types, arguments = jax.tree.flatten(jax.tree.map(jax.typeof, (leaves, part(0))))
-    program = _compiled(kernel, structure, arguments, tuple(types), settings, in_place)
+    program = _compiled(kernel, structure, arguments, tuple(types), settings, recycle, in_place)
     wholes = jax.tree.map(lambda piece: _empty((count, *piece.shape[1:]), piece.dtype), program.out_info)
     firsts, leaves = iter(windows(count, width).tolist()), jax.device_put(leaves)
 
@@ -87,13 +90,24 @@ def in_pieces(kernel: Callable[[Any, Any], T], shared: Any, rows: Any, width: in
 
 @functools.lru_cache(maxsize=64)
 def _compiled(
-    kernel: Callable[[Any, Any], Any], shared: Any, arguments: Any, types: tuple[Any, ...], _: Settings, in_place: bool
+    kernel: Callable[[Any, Any], Any],
+    shared: Any,
+    arguments: Any,
+    types: tuple[Any, ...],
+    settings: Settings,
+    recycle: bool,
+    in_place: bool,
 ) -> jax.stages.Compiled:
-    """`kernel`, written over its last result, whose memory is still in the cache."""
+    """`kernel` as a function of its last result, the shared leaves and the rows, under the current `settings`."""
     alone = jax.jit(lambda leaves, rows: kernel(jax.tree.unflatten(shared, leaves), rows))
-    options, examples = compiler_options(side_by_side=True, in_place=in_place), jax.tree.unflatten(arguments, types)
-    reusing = jax.jit(lambda _, *args: alone(*args), donate_argnums=0, keep_unused=True, compiler_options=options)
-    return reusing.lower(alone.eval_shape(*examples), *examples).compile()
+    program = jax.jit(
+        lambda _, *args: alone(*args),
+        donate_argnums=(0,) if recycle else (),
+        keep_unused=recycle,
+        compiler_options=compiler_options(side_by_side=True, in_place=in_place),
+    )
+    examples = jax.tree.unflatten(arguments, types)
+    return program.lower(alone.eval_shape(*examples), *examples).compile()
 
 
 def _empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:

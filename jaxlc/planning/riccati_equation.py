@@ -69,7 +69,7 @@ def riccati(
 
     def solve(stiff: bool) -> Array:
         if threads_pay(math.prod(shape), width):
-            return in_pieces(_KERNELS[stiff], problem, batch, width)
+            return in_pieces(_KERNELS[stiff], problem, batch, width, recycle=True)
         return _whole(problem, batch, stiff=stiff)
 
     P = finite_or_stiff(solve, problem, lambda P: np.asarray(P)[:, 0])

@@ -57,7 +57,8 @@ def simulate(
         )
     shared, numbered = (problem, policy, key_or_default(key)), np.arange(episodes, dtype=np.uint32)
     if threads_pay(episodes, width := _width(problem, episodes)):
-        t, (x, a, cost, growth) = jnp.asarray(problem.times), in_pieces(_rows, shared, numbered, width, policy.in_place)
+        x, a, cost, growth = in_pieces(_rows, shared, numbered, width, recycle=policy.affine, in_place=policy.in_place)
+        t = jnp.asarray(problem.times)
     else:
         t, x, a, cost, growth = _whole(shared, numbered, in_place=policy.in_place)
     if check.known(growth):
