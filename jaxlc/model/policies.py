@@ -26,7 +26,7 @@ class Policy(eqx.Module):
     """A feedback law. `policy(t, x)` takes one state [n], or states [..., n]."""
 
     affine: ClassVar[bool] = False
-    in_place: ClassVar[bool] = False  # whether it may be a network; see `xla.compiler_options`
+    in_place: ClassVar[bool] = False  # whether it may be a user's network; see `xla.compiler_options`
 
     @abc.abstractmethod
     def act(self, t: Array, x: Array) -> Array:

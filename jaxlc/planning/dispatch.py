@@ -25,7 +25,7 @@ def plan(problem: Problem, planner: Planner | None = None, key: Array | None = N
     """
     chosen, key = checked_planner(problem, planner), key_or_default(key)
     if not isinstance(chosen, LQPlanner):
-        found = _solve(chosen, problem, key, in_place=chosen.in_place)
+        found = _solve(chosen, problem, key)
         return chosen.verified(found, lambda other: _solve(other, problem, key), key) if check.known(found) else found
     implicit = LQPlanner(stiff=True, lean=chosen.lean)
     return finite_or_stiff(

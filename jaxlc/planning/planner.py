@@ -17,7 +17,6 @@ class Planner(eqx.Module):
     """A pure map from a problem to its optimal policy, which can be jitted and vmapped over models."""
 
     warm_starts: ClassVar[bool] = False  # whether the learning loop should hand each phase's plan to the next
-    in_place: ClassVar[bool] = False  # as for a `Policy`
 
     @abc.abstractmethod
     def solve(self, problem: Problem, key: Array, previous: Plan | None = None) -> Plan:

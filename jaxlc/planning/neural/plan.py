@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
-
 import jax.numpy as jnp
 from jax import Array
 
@@ -16,7 +14,6 @@ from jaxlc.planning.neural.network import Network, clocks
 class NeuralPlan(Plan):
     """Y(t, x) is an affine part, tabulated at even times, plus a network in the coordinates of `frame`."""
 
-    in_place: ClassVar[bool] = True
     slopes: Array  # [nodes, n, n + 1], acting on (x - x0, 1)
     frame: Frame
     network: Network

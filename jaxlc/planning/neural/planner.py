@@ -37,7 +37,6 @@ class NeuralPlanner(Planner):
     """
 
     warm_starts: ClassVar[bool] = True
-    in_place: ClassVar[bool] = True
     rounds: int = eqx.field(static=True)
     episodes: int = eqx.field(static=True)
     width: int | None = eqx.field(static=True)
