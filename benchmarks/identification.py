@@ -95,7 +95,7 @@ def files(n: int, k: int, episodes: int, jitter: float, digits: int, budget: flo
         return is_right(lc.read_log(path).identify())
 
 
-def coverage(logs: int = 1000, episodes: int = 10) -> bool:
+def coverage(logs: int = 4000, episodes: int = 10) -> bool:
     """Print how often the 95% intervals hold the truth, and return whether it is 93% to 97% for every entry."""
     import jax
     import jax.numpy as jnp

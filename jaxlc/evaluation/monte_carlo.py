@@ -80,7 +80,7 @@ def sampled_cost(problem: Problem, policy: Policy, key: Array, *, episodes: int 
         episodes=episodes,
         work=_WORK if traceable else _WORK / 200,
         segments=len(edges) - 1,
-        first_count=20 if controlled else 10 if varies(problem) else 3,
+        first_count=40 if controlled else 10 if varies(problem) else 3,
         order=1 if controlled else 2,
     )
     stream, numbers = Stream.of(key), counters((rules.tile,))
