@@ -26,11 +26,15 @@ from jaxlc.simulation.statistics import Screen, Statistics
 class Match(NamedTuple):
     """What stays fixed through a run."""
 
-    problem: Problem
     learner: Learner
     key: Array
     optimum: Optimum
     truth: Scheme
+
+    @property
+    def problem(self) -> Problem:
+        """The true system."""
+        return self.truth.problem
 
 
 class Carry(NamedTuple):
@@ -73,7 +77,7 @@ def begin(
     optimum = optimum_of(problem, learner) if optimum is None else optimum
     kept = jnp.zeros((len(course.recorded) + 1, problem.n, problem.n + problem.k))
     start = Carry(learner.init(problem), jnp.int32(0), jnp.zeros(()), kept)
-    return Match(problem, learner, key, optimum, discretise(problem)), start
+    return Match(learner, key, optimum, discretise(problem)), start
 
 
 def choose(match: Match, state: State) -> Move:

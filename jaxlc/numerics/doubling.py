@@ -15,7 +15,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlc.numerics.batching import repeat
-from jaxlc.numerics.lanes import WRITTEN_OUT, diagonal, eye, fold, kept_product, norm, product, solve, transpose
+from jaxlc.numerics.lanes import (
+    WRITTEN_OUT,
+    diagonal,
+    eye,
+    fold,
+    kept_product,
+    norm,
+    product,
+    solve,
+    sum_of_entries,
+    transpose,
+)
 from jaxlc.numerics.xla import stored
 
 MAX_DOUBLINGS = 80
@@ -46,7 +57,7 @@ class LinearFlow(NamedTuple):
 
 def pairing(a: Array, b: Array) -> Array:
     """tr(a'b), [1, 1, lanes]."""
-    return fold(lax.add, stored(fold(lax.add, a * b, -3)), -2)
+    return sum_of_entries(a * b)
 
 
 def linear_flow(F: Array, C: Array, W: Array, *, smooth: bool) -> LinearFlow:

@@ -66,6 +66,11 @@ def fold(combine: Callable[[Array, Array], Array], a: Array, axis: int) -> Array
     return functools.reduce(combine, (_cut(a, i, axis) for i in range(a.shape[axis])))
 
 
+def sum_of_entries(a: Array) -> Array:
+    """The sum of each matrix's entries, [1, 1, lanes]."""
+    return fold(lax.add, stored(fold(lax.add, a, -3)), -2)
+
+
 def diagonal(a: Array) -> Array:
     """The diagonal of a [n, n, lanes] as a column, [n, 1, lanes]."""
     return lax.slice_in_dim(a.reshape(-1, 1, a.shape[-1]), 0, None, len(a) + 1)

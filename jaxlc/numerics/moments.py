@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxlc.numerics.batching import lanewise
 from jaxlc.numerics.dense import UNROLLED, row
 from jaxlc.numerics.doubling import linear_flow, pairing
-from jaxlc.numerics.lanes import diagonal, fold, kept_product, norm, product, transpose
+from jaxlc.numerics.lanes import diagonal, fold, kept_product, norm, product, sum_of_entries, transpose
 from jaxlc.numerics.xla import stored
 
 # The commutator-free Magnus method of order 4: an interval is two halves with frozen coefficients, each of them
@@ -111,7 +111,7 @@ def _by_runge_kutta(nodes: tuple[Any, ...], length: Array, S: Array, states: int
     late = stored(S + length / 2 * _slope(F1, C1, early))
     guess = stored(S + length * _slope(F1, C1, late))
     end = stored(S + ((early - S) + 2 * (late - S) + (guess - S)) / 3 + length / 6 * _slope(F2, C2, guess))
-    cost = length / 6 * fold(lax.add, stored(fold(lax.add, W0 * S + 2 * W1 * (early + late) + W2 * guess, -3)), -2)
+    cost = length / 6 * sum_of_entries(W0 * S + 2 * W1 * (early + late) + W2 * guess)
     error = jnp.abs(length / 3 * fold(lax.add, F2 * (end - guess), -2))
     accurate = fold(lax.max, stored(error - _STEP_ERROR * diagonal(end)), -3) <= 0
     return end, cost, ~(accurate & (length * norm(F1[:states, :states]) < 1 / 2))

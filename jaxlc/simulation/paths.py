@@ -79,7 +79,7 @@ def _costs(problem: Problem, tile: Tile) -> Array:
 def _width(problem: Problem, episodes: int) -> int:
     """How many episodes a CPU should simulate and transpose at a time.
 
-    It is an odd multiple of 64, since rows that lie a power of two apart would evict each other from the cache.
+    Past 128 it is an odd multiple of 64: rows a power of two apart would evict each other from the cache.
     """
     most = min(tile_size(problem, MAX_NUMBERS), piece_width((problem.steps + 1) * (problem.n + problem.k), 128))
     width = most - 64 if most > 128 else most

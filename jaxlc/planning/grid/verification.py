@@ -26,8 +26,10 @@ def verified(standard: Plan, solve: Callable[[str], Plan], key: Array) -> Plan:
     def distance(other: Plan) -> float:
         return abs(float(other.value) - float(standard.value))
 
+    if not _strains(standard.problem):
+        return standard
     size = abs(float(standard.value))
-    if not _strains(standard.problem) or distance(solve("coarse")) <= _COARSE * size:
+    if distance(solve("coarse")) <= _COARSE * size:
         return standard
     fine = solve("fine")
     if distance(fine) <= _FINE * size:
