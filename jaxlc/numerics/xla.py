@@ -30,11 +30,16 @@ def stored(arrays: T) -> T:
     """These float arrays, computed once. XLA would otherwise recompute an entry for everything that reads it.
 
     Before JAX 0.11 the CPU compiler drops barriers ahead of fusion. It never repeats a division, though, so there
-    the arrays are divided by ones that it cannot see through.
+    the arrays are divided by ones that only its last stage, LLVM, sees through.
     """
     if _BEFORE_0_11 and on_cpu():
-        return jax.tree.map(lambda x: lax.div(x, lax.optimization_barrier(jnp.ones(x.shape, x.dtype))), arrays)
+        return jax.tree.map(lambda x: lax.div(x, _opaque_ones(x)), arrays)
     return lax.optimization_barrier(arrays)
+
+
+def _opaque_ones(like: Array) -> Array:
+    """Tied to `like`, they are not hoisted out of a loop; behind `abs`, they are no broadcast, which XLA would fuse."""
+    return lax.abs(lax.optimization_barrier((lax.stop_gradient(like), jnp.ones(like.shape, like.dtype)))[1])
 
 
 def fresh(*args: Any) -> tuple[Any, ...]:
