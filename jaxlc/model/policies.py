@@ -172,7 +172,7 @@ class Plan(Policy):
         return self.problem.n
 
     def bound(self, problem: Problem) -> Policy:
-        if (self.problem.n, self.problem.k) != (problem.n, problem.k):
+        if self.problem.dynamics.B.shape != problem.dynamics.B.shape:
             raise ValueError(
                 f"policy was planned for {self.problem.n} states and {self.problem.k} actions, "
                 f"but the problem has {problem.n} and {problem.k}"

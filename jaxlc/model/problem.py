@@ -114,5 +114,5 @@ def require_problem(problem: Any) -> None:
     """Refuse anything but one `Problem`."""
     if not isinstance(problem, Problem):
         raise TypeError(f"problem must be a jaxlc.Problem, but got {problem!r:.60}")
-    if jnp.ndim(problem.horizon):
+    if getattr(problem.horizon, "ndim", 0):
         raise ValueError(f"problem must be one problem, but is a batch of shape {problem.horizon.shape}: use jax.vmap")

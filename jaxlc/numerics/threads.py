@@ -9,12 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxlc.numerics.batching import windows
 from jaxlc.numerics.machine import cores
-from jaxlc.numerics.xla import compiler_options, float_bytes, is_traced, on_cpu
+from jaxlc.numerics.xla import entry, float_bytes, is_traced, on_cpu
 
 T = TypeVar("T")
 _PIECE = 3 * 2**20  # bytes in a piece of the result: enough to hide a call's cost, and few enough to stay in the cache
@@ -57,57 +56,42 @@ def threads_pay(count: int, width: int) -> bool:
 
 
 def in_pieces(
-    kernel: Callable[[Any, Any], T], shared: Any, rows: Any, width: int, recycle: bool, in_place: bool = False
+    kernel: Callable[[Any, Any], T], shared: Any, rows: Any, width: int, last: bool = False, in_place: bool = False
 ) -> T:
     """`kernel(shared, rows)` on every core, `width` rows at a time, where each row of the result needs only its own.
 
-    With `recycle`, a thread writes over its last piece, which is still in the cache. XLA then keeps scratch arrays
-    there too, and no longer vectorises look-ups in them. `in_place` is as for `compiler_options`.
+    A kernel may give its rows `last`: the copy that gathers them then transposes them too, which saves a pass.
+    `in_place` is as for `compiler_options`.
     """
     rows, (leaves, structure) = jax.tree.map(np.asarray, rows), jax.tree.flatten(shared)
-    count, settings = len(jax.tree.leaves(rows)[0]), Settings.current()
+    count, settings, leaves = len(jax.tree.leaves(rows)[0]), Settings.current(), jax.device_put(leaves)
 
-    def part(first: int) -> Any:
-        return jax.tree.map(lambda whole: whole[first : first + width], rows)
+    def piece(first: int) -> T:
+        part = jax.tree.map(lambda whole: whole[first : first + width], rows)
+        return _piece(leaves, part, kernel=kernel, structure=structure, in_place=in_place)
 
-    types, arguments = jax.tree.flatten(jax.tree.map(jax.typeof, (leaves, part(0))))
-    program = _compiled(kernel, structure, arguments, tuple(types), settings, recycle, in_place)
-    wholes = jax.tree.map(lambda piece: _empty((count, *piece.shape[1:]), piece.dtype), program.out_info)
-    firsts, leaves = iter(windows(count, width).tolist()), jax.device_put(leaves)
+    started = {0: piece(0)}  # here, so that the threads neither compile it nor ask for its shapes
+    wholes = jax.tree.map(lambda y: _empty((count, *(y.shape[:-1] if last else y.shape[1:])), y.dtype), started[0])
+    firsts = iter(windows(count, width).tolist())
+
+    def gather(first: int, found: T) -> None:
+        for whole, y in zip(jax.tree.leaves(wholes), jax.tree.leaves(found)):
+            whole[first : first + width] = np.asarray(y).transpose(-1, *range(y.ndim - 1)) if last else y
 
     def fill(_: int) -> None:
         with settings.applied():
-            pieces = jax.tree.map(lambda piece: jnp.empty(piece.shape, piece.dtype), program.out_info)
             for first in firsts:
-                pieces = program(pieces, leaves, part(first))
-                for whole, piece in zip(jax.tree.leaves(wholes), jax.tree.leaves(pieces)):
-                    whole[first : first + width] = piece
+                gather(first, started.pop(first) if first in started else piece(first))
 
-    with ThreadPoolExecutor(cores()) as pool:
-        list(pool.map(fill, range(min(cores(), -(-count // width)))))
+    threads = cores() * 3 // 2  # a core would otherwise idle while a piece passes between Python's thread and XLA's
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(fill, range(min(threads, -(-count // width)))))
     return jax.device_put(wholes, may_alias=True)
 
 
-@functools.lru_cache(maxsize=64)
-def _compiled(
-    kernel: Callable[[Any, Any], Any],
-    shared: Any,
-    arguments: Any,
-    types: tuple[Any, ...],
-    settings: Settings,
-    recycle: bool,
-    in_place: bool,
-) -> jax.stages.Compiled:
-    """`kernel` as a function of its last result, the shared leaves and the rows, under the current `settings`."""
-    alone = jax.jit(lambda leaves, rows: kernel(jax.tree.unflatten(shared, leaves), rows))
-    program = jax.jit(
-        lambda _, *args: alone(*args),
-        donate_argnums=(0,) if recycle else (),
-        keep_unused=recycle,
-        compiler_options=compiler_options(side_by_side=True, in_place=in_place),
-    )
-    examples = jax.tree.unflatten(arguments, types)
-    return program.lower(alone.eval_shape(*examples), *examples).compile()
+@functools.partial(entry, static=("kernel", "structure"), side_by_side=True)
+def _piece(leaves: list[Any], rows: Any, *, kernel: Callable[[Any, Any], T], structure: Any) -> T:
+    return kernel(jax.tree.unflatten(structure, leaves), rows)
 
 
 def _empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:

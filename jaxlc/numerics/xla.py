@@ -12,6 +12,8 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import get_opaque_trace_state
 
+from jaxlc.numerics.machine import keep_freed_memory
+
 T = TypeVar("T")
 _BEFORE_0_11 = jax.__version_info__ < (0, 11)
 
@@ -30,16 +32,17 @@ def stored(arrays: T) -> T:
     """These float arrays, computed once. XLA would otherwise recompute an entry for everything that reads it.
 
     Before JAX 0.11 the CPU compiler drops barriers ahead of fusion. It never repeats a division, though, so there
-    the arrays are divided by ones that only its last stage, LLVM, sees through.
+    the arrays are divided by ones that only its last stage, LLVM, sees through. It would fuse a division by a
+    plain broadcast, hence the `abs`.
     """
     if _BEFORE_0_11 and on_cpu():
-        return jax.tree.map(lambda x: lax.div(x, _opaque_ones(x)), arrays)
+        return jax.tree.map(lambda x: lax.div(x, lax.abs(tied(jnp.ones(x.shape, x.dtype), x))), arrays)
     return lax.optimization_barrier(arrays)
 
 
-def _opaque_ones(like: Array) -> Array:
-    """Tied to `like`, they are not hoisted out of a loop; behind `abs`, they are no broadcast, which XLA would fuse."""
-    return lax.abs(lax.optimization_barrier((lax.stop_gradient(like), jnp.ones(like.shape, like.dtype)))[1])
+def tied(arrays: T, to: Array) -> T:
+    """These arrays, which XLA then neither folds nor hoists out of a loop in which `to` changes."""
+    return lax.optimization_barrier((arrays, lax.stop_gradient(to)))[0]
 
 
 def fresh(*args: Any) -> tuple[Any, ...]:
@@ -80,7 +83,8 @@ def with_closure(function: Callable[..., T], *examples: Any) -> Callable[..., T]
 def compiler_options(side_by_side: bool = False, in_place: bool = False) -> dict[str, Any] | None:
     """Options for a program that jaxlc compiles itself: full-width vectors, and a compilation half as long.
 
-    If copies of it run `side_by_side` on every core, XLA gains nothing by splitting its kernels among threads.
+    If copies of it run `side_by_side` on every core, XLA gains nothing by splitting its kernels among threads, or by
+    ordering them so that many can run at once.
     A network's kernels work `in_place`, rather than `apart`, so they need the default emitters.
     """
     if not on_cpu():
@@ -88,6 +92,7 @@ def compiler_options(side_by_side: bool = False, in_place: bool = False) -> dict
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
     if side_by_side:
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
     return options | {"xla_cpu_use_fusion_emitters": False} if _BEFORE_0_11 and not in_place else options
 
 
@@ -110,6 +115,7 @@ def entry(function: Callable[..., T], static: tuple[str, ...] = (), side_by_side
 
     @functools.cache
     def outermost(in_place: bool) -> Callable[..., T]:
+        keep_freed_memory()
         return jax.jit(function, static_argnames=static, compiler_options=compiler_options(side_by_side, in_place))
 
     @functools.wraps(function)

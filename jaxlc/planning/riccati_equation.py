@@ -65,11 +65,11 @@ def riccati(
         for name, value in batched.items()
     }
 
-    width = piece_width((problem.steps + 1) * problem.n**2, lanes_for(problem.n))
+    width = piece_width(2 * (problem.steps + 1) * problem.n**2, lanes_for(problem.n))  # in lanes, and transposed
 
     def solve(stiff: bool) -> Array:
         if threads_pay(math.prod(shape), width):
-            return in_pieces(_KERNELS[stiff], problem, batch, width, recycle=True)
+            return in_pieces(_KERNELS[stiff], problem, batch, width)
         return _whole(problem, batch, stiff=stiff)
 
     P = finite_or_stiff(solve, problem, lambda P: np.asarray(P)[:, 0])

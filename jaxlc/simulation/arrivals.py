@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxlc.model.marks import Normal
 from jaxlc.numerics.dense import apply, einsum, psd_factor
 from jaxlc.numerics.random import Stream
+from jaxlc.numerics.xla import tied
 from jaxlc.simulation.scheme import LADDER
 
 T = TypeVar("T")
@@ -41,7 +42,8 @@ def _over_arrivals(visit: Callable[..., T], total: T, rate: Array, steps: int, s
     """
 
     def wait(count: Array, step: Array, part: Array) -> tuple[Array, Array]:
-        ahead = jnp.minimum(part + stream.branch(0).exponential(episodes, count) / rate, 2.0 * steps)
+        own = tied(stream, count).branch(0)  # hoisted, its key schedule is enough kernels to wake another thread
+        ahead = jnp.minimum(part + own.exponential(episodes, count) / rate, 2.0 * steps)
         whole = jnp.floor(ahead)
         return jnp.minimum(step + whole.astype(jnp.int32), steps), ahead - whole
 

@@ -19,12 +19,13 @@ from jaxlc.numerics.batching import in_windows
 from jaxlc.numerics.dense import UNROLLED, matmul, row
 from jaxlc.numerics.random import Stream, counters, key_or_default
 from jaxlc.numerics.threads import in_pieces, piece_width, threads_pay
-from jaxlc.numerics.xla import entry, on_cpu
-from jaxlc.simulation.rollout import Tile, rollout, tile_size
+from jaxlc.numerics.xla import entry, on_cpu, stored
+from jaxlc.simulation.rollout import Tile, rollout
 from jaxlc.simulation.scheme import discretise
 from jaxlc.simulation.stability import require_bounded
 
 MAX_NUMBERS = 2**32  # states and actions that one call may return
+_SHORT = 768  # numbers in an episode, up to which NumPy transposes a piece in the first-level cache
 
 
 class Paths(NamedTuple):
@@ -50,19 +51,21 @@ def simulate(
     """
     require_problem(problem)
     policy, episodes = as_policy(policy, problem), check.count("episodes", episodes)
-    if (numbers := episodes * (problem.steps + 1) * (problem.n + problem.k)) > MAX_NUMBERS:
+    numbers = (problem.steps + 1) * sum(problem.dynamics.B.shape)
+    if episodes * numbers > MAX_NUMBERS:
         raise ValueError(
-            f"episodes={episodes:,} would return {numbers:,} numbers, but the limit is {MAX_NUMBERS:,}: "
+            f"episodes={episodes:,} would return {episodes * numbers:,} numbers, but the limit is {MAX_NUMBERS:,}: "
             "simulate in batches, or use evaluate or study, which keep no paths"
         )
-    shared, numbered = (problem, policy, key_or_default(key)), np.arange(episodes, dtype=np.uint32)
-    if threads_pay(episodes, width := _width(problem, episodes)):
-        x, a, cost, growth = in_pieces(_rows, shared, numbered, width, recycle=policy.affine, in_place=policy.in_place)
-        t = jnp.asarray(problem.times)
+    shared, width = (problem, policy, key_or_default(key)), _width(numbers, episodes)
+    if threads_pay(episodes, width):
+        kernel, numbered = _columns if numbers <= _SHORT else _rows, np.arange(episodes, dtype=np.uint32)
+        x, a, cost, sizes = in_pieces(kernel, shared, numbered, width, kernel is _columns, policy.in_place)
+        t, growth = jnp.asarray(problem.times), [column.max() for column in np.asarray(sizes).T]
     else:
-        t, x, a, cost, growth = _whole(shared, numbered, in_place=policy.in_place)
-    if check.known(growth):
-        require_bounded(problem, policy, *(float(sizes.max()) for sizes in np.asarray(growth).T))
+        t, x, a, cost, growth = _whole(shared, episodes=episodes, width=width, in_place=policy.in_place)
+    if not isinstance(growth, jax.core.Tracer):
+        require_bounded(problem, policy, *np.asarray(growth).tolist())
     return Paths(t, x, a, cost)
 
 
@@ -76,32 +79,35 @@ def _costs(problem: Problem, tile: Tile) -> Array:
     return matmul(jnp.full((1, problem.steps), problem.dt), rates)[0] + final
 
 
-def _width(problem: Problem, episodes: int) -> int:
-    """How many episodes a CPU should simulate and transpose at a time.
+def _width(numbers: int, episodes: int) -> int:
+    """How many episodes of this many `numbers` to simulate and transpose at a time.
 
-    Past 128 it is an odd multiple of 64: rows a power of two apart would evict each other from the cache.
+    On a CPU it stops short of a power of two, since rows that far apart would evict each other from the cache.
+    Matrix products want a multiple of 64.
     """
-    most = min(tile_size(problem, MAX_NUMBERS), piece_width((problem.steps + 1) * (problem.n + problem.k), 128))
-    width = most - 64 if most > 128 else most
-    return episodes if episodes < 2 * width else width
+    most = min(piece_width(numbers, 128), 1024, max(1, 2**24 // numbers))
+    width = most - (16 if numbers <= _SHORT else 64 if most > 128 else 0)
+    return width if episodes >= 2 * width and on_cpu() else episodes
+
+
+def _columns(shared: tuple[Problem, Policy, Array], episodes: Array) -> tuple[Array, ...]:
+    """The states, actions and costs of these `episodes`, and how large each begins and ends, with the episodes last."""
+    problem, policy, key = shared
+    tile = rollout(discretise(problem), policy, Stream.of(key), episodes)
+    x, tile = jnp.abs(lax.stop_gradient(tile.x)), tile._replace(a=stored(tile.a))
+    return tile.x, tile.a, _costs(problem, tile), jnp.concatenate([total(x[0] + x[1]), total(x[-1])])
 
 
 def _rows(shared: tuple[Problem, Policy, Array], episodes: Array) -> tuple[Array, ...]:
-    """The states, actions and costs of these `episodes`, and how large each begins and ends."""
-    problem, policy, key = shared
-    scheme, stream = discretise(problem), Stream.of(key)
-    size = _width(problem, len(episodes)) if on_cpu() else len(episodes)
+    return tuple(jnp.moveaxis(y, -1, 0) for y in _columns(shared, episodes))
+
+
+@functools.partial(entry, static=("episodes", "width"), side_by_side=True)
+def _whole(shared: tuple[Problem, Policy, Array], *, episodes: int, width: int) -> tuple[Array, ...]:
+    """The times and the `_rows` of all episodes, of whose sizes only the largest are kept."""
 
     def play(first: Array) -> tuple[Array, ...]:
-        tile = rollout(scheme, policy, stream, episodes[0] + first.astype(jnp.uint32) + counters((size,)))
-        x = jnp.abs(lax.stop_gradient(tile.x))
-        sizes = jnp.stack([total(x[0] + x[1]).max(), total(x[-1]).max()])
-        sizes = jnp.broadcast_to(sizes, (size, 2))
-        return jnp.moveaxis(tile.x, -1, 0), jnp.moveaxis(tile.a, -1, 0), _costs(problem, tile), sizes
+        return _rows(shared, first.astype(jnp.uint32) + counters((width,)))
 
-    return play(jnp.int32(0)) if size == len(episodes) else in_windows(play, len(episodes), size)
-
-
-@functools.partial(entry, side_by_side=True)
-def _whole(shared: tuple[Problem, Policy, Array], episodes: Array) -> tuple[Array, ...]:
-    return jnp.asarray(shared[0].times), *_rows(shared, episodes)
+    *paths, sizes = play(jnp.int32(0)) if width == episodes else in_windows(play, episodes, width)
+    return jnp.asarray(shared[0].times), *paths, sizes.max(0)
