@@ -39,7 +39,7 @@ def evaluate(
     problem, policy, key = fresh(problem, as_policy(policy, problem), key_or_default(key))
     episodes = None if episodes is None else check.count("episodes", episodes, least=2)
     if policy.affine and problem.cost.quadratic and not problem.dynamics.controlled:
-        return _exact(problem, policy)
+        return _exact(problem, policy, order=problem.n)
     from jaxlc.evaluation.monte_carlo import sampled_cost
 
     return sampled_cost(problem, policy, key, episodes=episodes, in_place=policy.in_place)

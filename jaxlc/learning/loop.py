@@ -7,7 +7,7 @@ from jax import Array, lax
 from jaxlc.learning import stages
 from jaxlc.learning.course import Course, Record, course_of
 from jaxlc.learning.learner import Learner
-from jaxlc.learning.referee import Optimum
+from jaxlc.learning.referee import Optimum, optimum_of
 from jaxlc.learning.result import Result
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.random import key_or_default
@@ -40,16 +40,17 @@ def learn(
 
 def run(problem: Problem, learner: Learner, course: Course, key: Array, optimum: Optimum | None = None) -> Result:
     """`learn` for checked arguments. Runs of one problem can share their `optimum`."""
-    match, start = stages.begin(problem, learner, key, optimum, course=course)
+    optimum = optimum_of(problem, learner) if optimum is None else optimum
+    match, start = stages.begin(problem, learner, key, course=course)
     settled: list[Course] = []
 
     def phase(carry: stages.Carry, phase: stages.Phase) -> tuple[stages.Carry, tuple[Array, Array]]:
         move = stages.choose(match, carry.state)
         settled.append(stages.engine_for(match, move, course))
-        gap, latest = stages.score(match, move), stages.observe(match, move, phase.batch, course=settled[-1])
-        return stages.refit(match, carry, move, gap, latest, phase)
+        latest = stages.observe(match, optimum, move, phase.batch, course=settled[-1])
+        return stages.refit(match, carry, move, stages.score(match, optimum, move), latest, phase)
 
-    return stages.conclude(match, *lax.scan(phase, start, stages.Phase.all_of(course)), course=settled[-1])
+    return stages.conclude(match, optimum, *lax.scan(phase, start, stages.Phase.all_of(course)), course=settled[-1])
 
 
 _learn = entry(run, static=("course",))

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxlc.learning.course import Course
 from jaxlc.learning.learner import Learner
-from jaxlc.learning.referee import Batch, Optimum, gap_of, is_affine, optimum_of, play, with_engine
+from jaxlc.learning.referee import Batch, Optimum, gap_of, is_affine, play, with_engine
 from jaxlc.learning.result import Result
 from jaxlc.learning.state import State
 from jaxlc.model.policies import Policy, as_policy
@@ -28,7 +28,6 @@ class Match(NamedTuple):
 
     learner: Learner
     key: Array
-    optimum: Optimum
     truth: Scheme
 
     @property
@@ -70,14 +69,11 @@ class Move(NamedTuple):
     stream: Stream
 
 
-def begin(
-    problem: Problem, learner: Learner, key: Array, optimum: Optimum | None, *, course: Course
-) -> tuple[Match, Carry]:
+def begin(problem: Problem, learner: Learner, key: Array, *, course: Course) -> tuple[Match, Carry]:
     """A run before its first phase."""
-    optimum = optimum_of(problem, learner) if optimum is None else optimum
     kept = jnp.zeros((len(course.recorded) + 1, problem.n, problem.n + problem.k))
     start = Carry(learner.init(problem), jnp.int32(0), jnp.zeros(()), kept)
-    return Match(learner, key, optimum, discretise(problem)), start
+    return Match(learner, key, discretise(problem)), start
 
 
 def choose(match: Match, state: State) -> Move:
@@ -92,15 +88,15 @@ def engine_for(match: Match, move: Move, course: Course) -> Course:
     return with_engine(course, match.problem, is_affine(match.problem, move.policy), move.screen is not None)
 
 
-def score(match: Match, move: Move) -> Array:
+def score(match: Match, optimum: Optimum, move: Move) -> Array:
     """The policy's gap."""
-    return gap_of(match.problem, match.optimum.plan, move.policy, move.stream.branch(1))
+    return gap_of(match.problem, optimum.plan, move.policy, move.stream.branch(1))
 
 
-def observe(match: Match, move: Move, batch: Batch, *, course: Course) -> Statistics:
+def observe(match: Match, optimum: Optimum, move: Move, batch: Batch, *, course: Course) -> Statistics:
     """The statistics of a `batch` of this phase's episodes."""
     policy, model, screen, stream = move
-    return play(course, match.truth, model, match.optimum.plan, policy, screen, stream.branch(2), batch)
+    return play(course, match.truth, model, optimum.plan, policy, screen, stream.branch(2), batch)
 
 
 def refit(
@@ -122,7 +118,7 @@ def refit(
     return Carry(updated, code, idle, carry.kept.at[phase.slot].set(theta)), record
 
 
-def conclude(match: Match, end: Carry, records: tuple[Array, Array], *, course: Course) -> Result:
+def conclude(match: Match, optimum: Optimum, end: Carry, records: tuple[Array, Array], *, course: Course) -> Result:
     """The result, from what `refit` recorded in each phase."""
     (gap, squares), n, sizes = records, match.problem.n, Phase.all_of(course).batch.size
 
@@ -141,10 +137,10 @@ def conclude(match: Match, end: Carry, records: tuple[Array, Array], *, course: 
         B=end.kept[:-1, :, n:],
         final_A=final[:, :n],
         final_B=final[:, n:],
-        optimal_cost=match.optimum.plan.value,
-        floor=match.optimum.floor,
+        optimal_cost=optimum.plan.value,
+        floor=optimum.floor,
         code=end.code,
-        stalled=(end.code == 0) & (end.idle >= sizes.sum() / 4) & (gap[-1] > match.optimum.floor),
+        stalled=(end.code == 0) & (end.idle >= sizes.sum() / 4) & (gap[-1] > optimum.floor),
         course=course,
     )
 

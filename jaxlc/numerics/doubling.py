@@ -27,7 +27,7 @@ from jaxlc.numerics.lanes import (
     sum_of_entries,
     transpose,
 )
-from jaxlc.numerics.xla import stored
+from jaxlc.numerics.xla import apart, stored
 
 MAX_DOUBLINGS = 80
 _MOST_TERMS = 24  # of a geometric series; elimination takes over from there
@@ -147,7 +147,7 @@ def _solve_closed(X: Array, P: Array, right: Array, smooth: bool) -> Array:
 
     def extend(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         count, Y = carry
-        return count + 1, jnp.where(count < terms, first + product(square, Y), Y)
+        return count + 1, apart(jnp.where(count < terms, first + product(square, Y), Y))
 
     Y = lax.while_loop(lambda carry: carry[0] < most, extend, (jnp.ones((), X.dtype), first))[1]
     return lax.cond(rough.any(), lambda: jnp.where(rough, by_elimination(), Y), lambda: Y)

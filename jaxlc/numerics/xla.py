@@ -16,6 +16,7 @@ from jaxlc.numerics.machine import keep_freed_memory
 
 T = TypeVar("T")
 _BEFORE_0_11 = jax.__version_info__ < (0, 11)
+_LARGE = 128  # the order of a product that XLA shares among cores
 
 
 def on_cpu() -> bool:
@@ -80,12 +81,15 @@ def with_closure(function: Callable[..., T], *examples: Any) -> Callable[..., T]
     return jax.tree_util.Partial(call, list(closed.consts))
 
 
-def compiler_options(side_by_side: bool = False, in_place: bool = False) -> dict[str, Any] | None:
+def compiler_options(side_by_side: bool = False, in_place: bool = False, large: bool = False) -> dict[str, Any] | None:
     """Options for a program that jaxlc compiles itself: full-width vectors, and a compilation half as long.
 
-    If copies of it run `side_by_side` on every core, XLA gains nothing by splitting its kernels among threads, or by
-    ordering them so that many can run at once.
-    A network's kernels work `in_place`, rather than `apart`, so they need the default emitters.
+    Args:
+        side_by_side: copies of it run on every core, so XLA gains nothing by splitting its kernels among threads, or
+            by ordering them so that many can run at once.
+        in_place: it holds a user's network, whose kernels do not work `apart` and so need the default emitters.
+        large: it multiplies large float32 matrices, which Eigen shares among cores better than YNNPACK did before
+            JAX 0.12.
     """
     if not on_cpu():
         return None
@@ -93,6 +97,8 @@ def compiler_options(side_by_side: bool = False, in_place: bool = False) -> dict
     if side_by_side:
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
         options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+    if large and jax.__version_info__ < (0, 12):
+        options["xla_cpu_experimental_ynn_fusion_type"] = ""
     return options | {"xla_cpu_use_fusion_emitters": False} if _BEFORE_0_11 and not in_place else options
 
 
@@ -109,17 +115,19 @@ def entry(function: Callable[..., T], static: tuple[str, ...] = (), side_by_side
     """`jax.jit` for the kernel of a public function. The `static` arguments must be passed by name.
 
     Called from ordinary code it compiles with `compiler_options`, which JAX allows only on the outermost `jit`.
-    A call may pass `in_place` on to those.
+    A call may pass those `in_place`, and the `order` of its matrices.
     """
     nested = jax.jit(function, static_argnames=static)
 
     @functools.cache
-    def outermost(in_place: bool) -> Callable[..., T]:
+    def outermost(*traits: bool) -> Callable[..., T]:
         keep_freed_memory()
-        return jax.jit(function, static_argnames=static, compiler_options=compiler_options(side_by_side, in_place))
+        return jax.jit(function, static_argnames=static, compiler_options=compiler_options(side_by_side, *traits))
 
     @functools.wraps(function)
-    def call(*args: Any, in_place: bool = False, **named: Any) -> T:
-        return nested(*fresh(*args), **named) if is_traced() else outermost(in_place)(*args, **named)
+    def call(*args: Any, in_place: bool = False, order: int = 0, **named: Any) -> T:
+        if is_traced():
+            return nested(*fresh(*args), **named)
+        return outermost(in_place, order >= _LARGE and float_bytes() == 4)(*args, **named)
 
     return call

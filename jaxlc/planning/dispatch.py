@@ -29,7 +29,7 @@ def plan(problem: Problem, planner: Planner | None = None, key: Array | None = N
         return chosen.verified(found, lambda other: _solve(other, problem, key), key) if check.known(found) else found
     implicit = LQPlanner(stiff=True, lean=chosen.lean)
     return finite_or_stiff(
-        lambda stiff: _solve(implicit if stiff else chosen, problem, key), problem, lambda p: p.value
+        lambda stiff: _solve(implicit if stiff else chosen, problem, key, order=problem.n), problem, lambda p: p.value
     )
 
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 from typing import ClassVar
 
 import equinox as eqx
-import jax.numpy as jnp
 from jax import Array
 
 from jaxlc.model.functions import replace
 from jaxlc.model.policies import AffinePolicy, Plan, interpolate
 from jaxlc.model.problem import Problem
 from jaxlc.model.quadratic import start_moment, tabulated
-from jaxlc.numerics.dense import apply
+from jaxlc.numerics.dense import apply, einsum, matmul
 from jaxlc.numerics.mesh import Mesh
 from jaxlc.planning.planner import Planner
 from jaxlc.planning.riccati_equation import solve_riccati
@@ -86,8 +85,7 @@ class LQPlanner(Planner):
     def solve(self, problem: Problem, key: Array, previous: Plan | None = None) -> LQPlan:
         mesh, lifted = self.mesh(problem), problem.has_offset
         P, gains = solve_riccati(problem, mesh, self.stiff)
-        noise = (tabulated(problem, problem.horizon * mesh.nodes, lifted).C * P).sum((1, 2))
-        value = (P[0] * start_moment(problem, lifted)).sum() + problem.horizon * (
-            jnp.asarray(mesh.weights) * noise
-        ).sum()
+        C = tabulated(problem, problem.horizon * mesh.nodes, lifted).C
+        noise = einsum("tij,ij->t", P, C[0]) if len(C) == 1 else einsum("tij,tij->t", P, C)
+        value = (P[0] * start_moment(problem, lifted)).sum() + problem.horizon * matmul(mesh.weights, noise)
         return LQPlan(problem, value / 2, P, gains, mesh)
