@@ -21,7 +21,7 @@ from jaxlc.model.problem import Problem
 from jaxlc.numerics.dense import apply, inner, matmul
 from jaxlc.numerics.loops import added
 from jaxlc.numerics.random import Stream
-from jaxlc.numerics.xla import stored
+from jaxlc.numerics.xla import apart, separately, stored
 from jaxlc.simulation.noise import free_noise, normals, starts
 from jaxlc.simulation.scheme import Scheme, discretise
 
@@ -120,7 +120,7 @@ def _draw(problem: Problem, stream: Stream, episodes: Array, constant: Scheme, t
         columns = jax.eval_shape(dynamics.sigma.at, t, noise).shape[2]
         draws = normals(stream.branch(0), episodes, problem.k, columns)
     else:
-        noise = apply(factor, normals(stream.branch(0), episodes, 1, problem.n)[0])
+        noise = apply(factor, separately(lambda own: normals(own, episodes, 1, problem.n)[0], stream.branch(0)))
     if dynamics.jumps is not None:
         alone = replace(scheme, problem=replace(problem, horizon=dt, steps=1), sigma=None, average=None)
         noise += apply(average, free_noise(alone, stream.branch(1), episodes)[0])
@@ -147,7 +147,7 @@ def _heun(
     guess = land(a)
     later = stored(policy.act(t, guess))
     cost = len(steps) * dt * (problem.cost.rate(t, path.x, a) + problem.cost.rate(t, guess, later)) / 2
-    return Path(land((a + later) / 2), path.cost + cost), a, noises[-1], guess
+    return Path(land((a + later) / 2), apart(path.cost + cost)), a, noises[-1], guess
 
 
 def _chosen_factors(sigma: ControlledDiffusion, t: Array, dt: Array, x: Array, a: Array) -> Array:

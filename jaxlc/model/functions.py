@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import ClosedJaxpr
 from jax.typing import ArrayLike
 
 from jaxlc.model import validation as check
@@ -44,9 +45,14 @@ class Function(eqx.Module):
 
     def fitted(self, name: str, *shapes: check.Shape) -> tuple[Function, check.Shape]:
         """This function `opened` for float arguments of these shapes, and the shape that it then returns."""
+        function, program = self.traced(name, *shapes)
+        return function, program.out_avals[0].shape
+
+    def traced(self, name: str, *shapes: check.Shape) -> tuple[Function, ClosedJaxpr]:
+        """As `fitted`, with the whole program in place of its result's shape."""
         arguments = [jax.ShapeDtypeStruct(shape, jnp.result_type(float)) for shape in shapes]
         try:
-            return self.opened(*arguments), jax.eval_shape(lambda *args: self._result(*args), *arguments).shape
+            return self.opened(*arguments), jax.make_jaxpr(lambda *args: self._result(*args))(*arguments)
         except jax.errors.JAXTypeError as error:
             raise TypeError(
                 f"{name} cannot be traced by JAX: write it with jax.numpy, and with jnp.where in place of `if`"

@@ -19,14 +19,13 @@ from jaxlc.model.hamiltonian import best_action
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.dense import apply
 from jaxlc.numerics.random import Stream, counters
-from jaxlc.numerics.xla import entry
+from jaxlc.numerics.xla import by_column, entry, has_loop
 
 
 class Policy(eqx.Module):
     """A feedback law. `policy(t, x)` takes one state [n], or states [..., n]."""
 
     affine: ClassVar[bool] = False
-    in_place: ClassVar[bool] = False  # whether it may be a user's network; see `xla.compiler_options`
 
     @abc.abstractmethod
     def act(self, t: Array, x: Array) -> Array:
@@ -36,6 +35,11 @@ class Policy(eqx.Module):
     def states(self) -> int | None:
         """n, if the policy knows it."""
         return None
+
+    @property
+    def in_place(self) -> bool:
+        """Whether it runs a loop of the user's; see `xla.compiler_options`."""
+        return False
 
     @property
     def feedback(self) -> AffinePolicy:
@@ -216,14 +220,18 @@ class Dithered(Policy):
 class _Pointwise(Policy):
     """A user's function of one time and one state. One that JAX cannot trace is called back on the host."""
 
-    in_place: ClassVar[bool] = True
     function: Function
     k: int = eqx.field(static=True)
     traceable: bool = eqx.field(static=True)
+    loops: bool = eqx.field(static=True)
+
+    @property
+    def in_place(self) -> bool:
+        return self.loops
 
     def act(self, t: Array, x: Array) -> Array:
         if self.traceable:
-            return jax.vmap(lambda state: jnp.asarray(self.function(t, state)).astype(float).reshape(self.k), 1, 1)(x)
+            return by_column(lambda state: jnp.asarray(self.function(t, state)).astype(float).reshape(self.k), x)
 
         def on_host(function: Function, t: Array, x: Array) -> np.ndarray:
             actions = [np.reshape(function(float(t), state), self.k) for state in np.array(x).T]
@@ -237,11 +245,12 @@ def as_policy(policy: Policy | Callable[[Any, Any], Any], problem: Problem) -> P
     """Any callable (t, x) -> a as a `Policy` that fits `problem`."""
     if isinstance(policy, Policy):
         return type(policy).bound(policy, problem)  # equinox takes as long to bind a method as a small simulation
-    function, traceable = Function("policy", policy), True
+    function = Function("policy", policy)
     try:
-        function, shape = function.fitted("policy", (), (problem.n,))
+        function, program = function.traced("policy", (), (problem.n,))
+        shape, traceable, loops = program.out_avals[0].shape, True, has_loop(program.jaxpr)
     except TypeError:
-        shape, traceable = np.shape(policy(0.0, np.zeros(problem.n))), False
+        shape, traceable, loops = np.shape(policy(0.0, np.zeros(problem.n))), False, False
     if shape != (problem.k,) and (shape, problem.k) != ((), 1):
         raise ValueError(f"policy(t, x) must return an action of shape ({problem.k},), but returns shape {shape}")
-    return _Pointwise(function, problem.k, traceable)
+    return _Pointwise(function, problem.k, traceable, loops)

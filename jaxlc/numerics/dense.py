@@ -46,7 +46,7 @@ def row(table: Array, i: Array) -> Array:
 
 def inner(a: Array, b: Array) -> Array:
     """The inner products [..., m] of the columns of a and b [..., i, m]."""
-    if a.shape[-2] > UNROLLED:
+    if a.shape[-2] > 4 * UNROLLED:
         terms = a * b  # XLA's own reduction over an inner axis is several times slower
         return matmul(jnp.ones((*terms.shape[:-2], 1, terms.shape[-2]), terms.dtype), terms)[..., 0, :]
     return functools.reduce(operator.add, (a[..., j, :] * b[..., j, :] for j in range(a.shape[-2])))

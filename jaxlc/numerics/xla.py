@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import Jaxpr, get_opaque_trace_state, subjaxprs
 
 from jaxlc.numerics.machine import keep_freed_memory
 
@@ -60,6 +60,19 @@ def apart(array: Array) -> Array:
     return jnp.flip(stored(jnp.flip(array, 0)), 0) if _BEFORE_0_11 and on_cpu() else array
 
 
+def by_column(function: Callable[[Array], Array], x: Array) -> Array:
+    """A user's `function` of each column of x. Between its products, an axis of length 1 keeps its kernels `apart`."""
+    mapped = jax.vmap(function, 1, 1)
+    return jax.vmap(mapped, 2, 2)(x[..., None])[..., 0] if _BEFORE_0_11 and on_cpu() else mapped(x)
+
+
+def has_loop(program: Jaxpr) -> bool:
+    """Whether there is a `scan` or a `while` anywhere in this program."""
+    return any(step.primitive.name in ("scan", "while") for step in program.eqns) or any(
+        map(has_loop, subjaxprs(program))
+    )
+
+
 def separately(kernel: Callable[..., Array], *args: Any) -> Array:
     """`kernel(*args)`, fused with nothing that reads it. A float64 reader would halve a float32 kernel's vectors."""
     if not (_BEFORE_0_11 and on_cpu()):
@@ -87,19 +100,23 @@ def compiler_options(side_by_side: bool = False, in_place: bool = False, large: 
     Args:
         side_by_side: copies of it run on every core, so XLA gains nothing by splitting its kernels among threads, or
             by ordering them so that many can run at once.
-        in_place: it holds a user's network, whose kernels do not work `apart` and so need the default emitters.
+        in_place: it holds a user's loop, whose kernels do not work `apart` and so need the default emitters.
         large: it multiplies large float32 matrices, which Eigen shares among cores better than YNNPACK did before
             JAX 0.12.
     """
     if not on_cpu():
         return None
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
+    skipped = []
     if side_by_side:
-        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+        skipped.append("cpu-parallel-task-assigner")
         options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+    if _BEFORE_0_11 and not in_place:
+        skipped.append("reshape-mover")  # it would undo `by_column`
+        options["xla_cpu_use_fusion_emitters"] = False
     if large and jax.__version_info__ < (0, 12):
         options["xla_cpu_experimental_ynn_fusion_type"] = ""
-    return options | {"xla_cpu_use_fusion_emitters": False} if _BEFORE_0_11 and not in_place else options
+    return options | {"xla_disable_hlo_passes": ",".join(skipped)} if skipped else options
 
 
 with jax.core.eval_context():

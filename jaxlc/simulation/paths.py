@@ -19,7 +19,7 @@ from jaxlc.numerics.batching import in_windows
 from jaxlc.numerics.dense import UNROLLED, matmul, row
 from jaxlc.numerics.random import Stream, counters, key_or_default
 from jaxlc.numerics.threads import in_pieces, piece_width, threads_pay
-from jaxlc.numerics.xla import entry, on_cpu, stored
+from jaxlc.numerics.xla import entry, on_cpu
 from jaxlc.simulation.rollout import Tile, rollout
 from jaxlc.simulation.scheme import discretise
 from jaxlc.simulation.stability import require_bounded
@@ -94,7 +94,7 @@ def _columns(shared: tuple[Problem, Policy, Array], episodes: Array) -> tuple[Ar
     """The states, actions and costs of these `episodes`, and how large each begins and ends, with the episodes last."""
     problem, policy, key = shared
     tile = rollout(discretise(problem), policy, Stream.of(key), episodes)
-    x, tile = jnp.abs(lax.stop_gradient(tile.x)), tile._replace(a=stored(tile.a))
+    x = jnp.abs(lax.stop_gradient(tile.x))
     return tile.x, tile.a, _costs(problem, tile), jnp.concatenate([total(x[0] + x[1]), total(x[-1])])
 
 

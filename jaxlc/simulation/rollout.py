@@ -47,7 +47,7 @@ def rollout(scheme: Scheme, policy: Policy | Gains, stream: Stream, episodes: Ar
         a = apply(policy.K[..., : problem.n], x[:-1])
         if policy.K.shape[-1] > problem.n:
             a += policy.K[..., -1:]
-        return Tile(x, a if z is None or policy.dither is None else a + apply(policy.dither, z), noise)
+        return Tile(x, stored(a if z is None or policy.dither is None else a + apply(policy.dither, z)), noise)
     return _feedback_rollout(scheme, policy, stream, episodes)
 
 
