@@ -62,10 +62,11 @@ def rows(seed: int) -> list[Row]:
         kernels.simulate(Chain(rate=2.0), 50_000),
         kernels.simulate(Chain(24, 8), 10_000),
         kernels.simulate_grid(50_000),
+        kernels.simulate_neural(12, 10_000),
         kernels.simulate_network(12, 10_000),
         kernels.identify(6, 2000),
         command(),
-        *(_random_row(np.random.default_rng([seed, index])) for index in range(4)),
+        *(_random_row(np.random.default_rng([seed, index])) for index in range(3)),
     ]
 
 
@@ -93,6 +94,7 @@ def quick_rows() -> list[Row]:
         kernels.evaluate(2),
         kernels.simulate(small, 2000, jax_too=True),
         kernels.simulate_grid(2000),
+        kernels.simulate_neural(4, 1000, rounds=4),
         kernels.simulate_network(2, 1000),
         kernels.identify(2, 20),
     ]

@@ -89,3 +89,34 @@ def simulate(
 
     on_every_core(fill, range(len(ends) - 1))
     return np.moveaxis(x, -1, 0), np.moveaxis(a, -1, 0), cost
+
+
+def neural_policy(chain: Chain, plan: Any) -> Callable[[int, np.ndarray], np.ndarray]:
+    """A `NeuralPlan` for B = R = I and actions between -1 and 1, with all that is fixed in a step multiplied out."""
+    from jaxlc.planning.neural.network import LINEAR_CLOCKS, clocks
+
+    W, bc, U, ed, L = (np.asarray(weights, float) for weights in plan.network)
+    (width, n), inverse = W.shape, np.asarray(plan.frame.inverse, float)
+    W, U, back = W / n**0.5, U / width**0.5, -float(plan.frame.gain) * inverse.T
+    tables = []
+    for i, clock in enumerate(np.asarray(clocks(np.arange(chain.steps) / chain.steps), float).T):
+        (b, c), (e, d) = np.split(bc @ clock[:, None], 2), np.split(ed @ clock[:, None], 2)
+        centre, slopes = np.asarray(plan.frame.centre[i], float)[:, None], np.asarray(plan.slopes[i], float)
+        linear = clock[:LINEAR_CLOCKS] @ L[:, : LINEAR_CLOCKS * n].reshape(n, -1, n) @ inverse / n**0.5
+        offset = back @ (L[:, LINEAR_CLOCKS * n :] @ clock[:, None] - linear @ centre) - slopes[:, -1:]
+        first = W @ inverse, b - W @ inverse @ centre, U, e - 2 * U.sum(1, keepdims=True), 3 * U.T * d.T
+        last = c * (n / width) ** 0.5, back @ W.T, back @ linear - slopes[:, :-1], offset
+        tables.append([table.astype(np.float32) for table in (*first, *last)])  # the plan's own precision
+
+    def act(i: int, x: np.ndarray) -> np.ndarray:
+        W, b, U, e, mixers, c, out, K, offset = tables[i]
+        x = x.astype(np.float32, copy=False)
+        u = W @ x + b
+        s = np.sqrt(1 + u * u)
+        v = U @ s + e
+        v /= np.sqrt(1 + v * v)
+        u /= s
+        u *= mixers @ v + c
+        return np.clip(out @ u + K @ x + offset, -1, 1)
+
+    return act

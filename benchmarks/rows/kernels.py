@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -112,6 +113,20 @@ def _simulated(problem: Callable[[], Any], policy: Callable[[Any], Any], episode
     return ours
 
 
+def _planned(problem: Any) -> Any:
+    import jaxlc as lc
+
+    return lc.plan(problem)
+
+
+def _bounded(chain: Chain) -> Any:
+    """The chain's problem, with actions between -1 and 1."""
+    import jaxlc as lc
+
+    cost = lc.Cost(chain.q, 1.0, penalty=lc.penalties.Box(-1.0, 1.0))
+    return lc.Problem(chain.problem().dynamics, cost, chain.horizon, steps=chain.steps)
+
+
 def simulate(chain: Chain, episodes: int, jax_too: bool = False) -> Row:
     """Paths, actions and costs under the optimal linear policy."""
 
@@ -131,42 +146,46 @@ def simulate(chain: Chain, episodes: int, jax_too: bool = False) -> Row:
 
         return build
 
-    def optimal(problem: Any) -> Any:
-        import jaxlc as lc
-
-        return lc.plan(problem)
-
     names = ("NumPy", "Numba", *["diffrax"] * jax_too)
     title = f"`simulate`: n={chain.n}, k={chain.k}{', jumps' * bool(chain.rate)}, {episodes:,} episodes"
-    return Row(title, _simulated(chain.problem, optimal, episodes), {name: baseline(name) for name in names}, names)
+    return Row(title, _simulated(chain.problem, _planned, episodes), {name: baseline(name) for name in names}, names)
 
 
 def simulate_grid(episodes: int) -> Row:
     """Paths under a grid plan for two states and one bounded action. Numba looks the same policy up in a table."""
     chain, reach, points = Chain(2, 1, q=1.0), 12.0, 97
-
-    def problem() -> Any:
-        import jaxlc as lc
-
-        cost = lc.Cost(chain.q, 1.0, penalty=lc.penalties.Box(-1.0, 1.0))
-        return lc.Problem(chain.problem().dynamics, cost, chain.horizon)
-
-    def planned(problem: Any) -> Any:
-        import jaxlc as lc
-
-        return lc.plan(problem)
+    problem = functools.partial(_bounded, chain)
 
     def in_numba(precision: str) -> Program:
         from benchmarks.baselines import with_numba
 
-        policy, axis = planned(problem()), np.linspace(-reach, reach, points)
+        policy, axis = _planned(problem()), np.linspace(-reach, reach, points)
         nodes = np.stack(np.meshgrid(axis, axis, indexing="ij"), axis=-1)
         table = np.array([policy(i * chain.dt, nodes)[..., 0] for i in range(chain.steps)], precision)
         fused = with_numba.simulator(_in(precision, chain), with_numba.bilinear(-reach, axis[1] - axis[0], points))
         return Program(lambda: fused(table, episodes), _paths)
 
     title = f"`simulate`, grid policy: n=2, k=1, {episodes:,} episodes"
-    return Row(title, _simulated(problem, planned, episodes), {"Numba": in_numba}, ("Numba",))
+    return Row(title, _simulated(problem, _planned, episodes), {"Numba": in_numba}, ("Numba",))
+
+
+def simulate_neural(n: int, episodes: int, rounds: int = 40) -> Row:
+    """Paths under a neural plan for bounded actions. NumPy evaluates the same weights."""
+    chain = Chain(n, n, q=1.0)
+    problem = functools.partial(_bounded, chain)
+
+    def trained(problem: Any) -> Any:
+        import jaxlc as lc
+
+        return lc.plan(problem, lc.NeuralPlanner(rounds))
+
+    def in_numpy(precision: str) -> Program:
+        case = _in(precision, chain)
+        policy = with_numpy.neural_policy(case, trained(problem()))
+        return Program(lambda: with_numpy.simulate(case, policy, episodes), _paths, False)
+
+    title = f"`simulate`, neural plan: n={n}, {episodes:,} episodes"
+    return Row(title, _simulated(problem, trained, episodes), {"NumPy": in_numpy}, ("NumPy",))
 
 
 def simulate_network(n: int, episodes: int) -> Row:
@@ -187,7 +206,9 @@ def simulate_network(n: int, episodes: int) -> Row:
         policy = network(np, precision)
         return Program(lambda: with_numpy.simulate(_in(precision, chain), policy, episodes), _paths, False)
 
-    return Row(f"`simulate`, neural policy: n={n}, {episodes:,} episodes", ours, {"NumPy": in_numpy}, ("NumPy",))
+    return Row(
+        f"`simulate`, the caller's own network: n={n}, {episodes:,} episodes", ours, {"NumPy": in_numpy}, ("NumPy",)
+    )
 
 
 def identify(n: int, episodes: int) -> Row:

@@ -8,17 +8,17 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlc.numerics.dense import UNROLLED
+from jaxlc.numerics.dense import SUMMED
 
 
 def total(a: Array) -> Array:
     """Each column's sum, [1, m]."""
-    return a.sum(0, keepdims=True) if len(a) > UNROLLED else functools.reduce(jnp.add, _rows(a))
+    return a.sum(0, keepdims=True) if len(a) > SUMMED else functools.reduce(jnp.add, _rows(a))
 
 
 def largest(a: Array) -> Array:
     """Each column's maximum, [1, m]."""
-    return a.max(0, keepdims=True) if len(a) > UNROLLED else functools.reduce(jnp.maximum, _rows(a))
+    return a.max(0, keepdims=True) if len(a) > SUMMED else functools.reduce(jnp.maximum, _rows(a))
 
 
 def length(a: Array) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -19,7 +19,7 @@ from jaxlc.model.hamiltonian import best_action
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.dense import apply
 from jaxlc.numerics.random import Stream, counters
-from jaxlc.numerics.xla import by_column, entry, has_loop
+from jaxlc.numerics.xla import by_column, entry, has_loop, stored
 
 
 class Policy(eqx.Module):
@@ -48,6 +48,10 @@ class Policy(eqx.Module):
 
     def bound(self, problem: Problem) -> Policy:
         """This policy, checked against the problem that it is to be played on."""
+        return self
+
+    def for_steps(self, problem: Problem) -> Self:
+        """This policy, to be asked only at the start of each of the problem's steps. It may tabulate itself there."""
         return self
 
     def __call__(self, t: ArrayLike, x: Any) -> Array:
@@ -166,7 +170,7 @@ class Plan(Policy):
 
     def price(self, t: Array, x: Array) -> Array:
         """What a unit of each action costs through the dynamics, [k, m]: B'Y."""
-        return apply(at(self.problem.dynamics.B, t).T, self.costate(t, x))
+        return apply(stored(at(self.problem.dynamics.B, t).T), self.costate(t, x))
 
     def act(self, t: Array, x: Array) -> Array:
         return best_action(self.problem.cost, t, x, self.price(t, x))
@@ -215,6 +219,9 @@ class Dithered(Policy):
     def bound(self, problem: Problem) -> Policy:
         self.plan.bound(problem)
         return self
+
+    def for_steps(self, problem: Problem) -> Self:
+        return replace(self, plan=self.plan.for_steps(problem))
 
 
 class _Pointwise(Policy):

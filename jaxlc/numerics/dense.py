@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxlc.numerics.xla import apart
 
 UNROLLED = 8  # up to this inner size, a product is written out as a sum, which XLA fuses
+SUMMED = 32  # up to this many rows, so is a reduction over them
 
 
 def matmul(a: ArrayLike, b: ArrayLike) -> Array:
@@ -46,7 +47,7 @@ def row(table: Array, i: Array) -> Array:
 
 def inner(a: Array, b: Array) -> Array:
     """The inner products [..., m] of the columns of a and b [..., i, m]."""
-    if a.shape[-2] > 4 * UNROLLED:
+    if a.shape[-2] > SUMMED:
         terms = a * b  # XLA's own reduction over an inner axis is several times slower
         return matmul(jnp.ones((*terms.shape[:-2], 1, terms.shape[-2]), terms.dtype), terms)[..., 0, :]
     return functools.reduce(operator.add, (a[..., j, :] * b[..., j, :] for j in range(a.shape[-2])))

@@ -19,7 +19,7 @@ from jaxlc.numerics.batching import in_windows
 from jaxlc.numerics.dense import UNROLLED, matmul, row
 from jaxlc.numerics.random import Stream, counters, key_or_default
 from jaxlc.numerics.threads import in_pieces, piece_width, threads_pay
-from jaxlc.numerics.xla import entry, on_cpu
+from jaxlc.numerics.xla import entry, on_cpu, stored
 from jaxlc.simulation.rollout import Tile, rollout
 from jaxlc.simulation.scheme import discretise
 from jaxlc.simulation.stability import require_bounded
@@ -73,7 +73,9 @@ def _costs(problem: Problem, tile: Tile) -> Array:
     """The left-point sum of the running cost, plus the terminal cost, [m]."""
     times, final = jnp.asarray(problem.times[:-1]), problem.cost.final(problem.horizon, tile.x[-1])
     if on_cpu() and max(problem.n, problem.k) > UNROLLED:  # a step's matrix products then stay in the cache
-        rates = lax.map(lambda i: problem.cost.rate(times[i], row(tile.x, i), row(tile.a, i)), jnp.arange(len(times)))
+        rates = lax.map(
+            lambda i: stored(problem.cost.rate(times[i], row(tile.x, i), row(tile.a, i))), jnp.arange(len(times))
+        )
     else:
         rates = jax.vmap(problem.cost.rate)(times, tile.x[:-1], tile.a)
     return matmul(jnp.full((1, problem.steps), problem.dt), rates)[0] + final

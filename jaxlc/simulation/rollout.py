@@ -48,7 +48,7 @@ def rollout(scheme: Scheme, policy: Policy | Gains, stream: Stream, episodes: Ar
         if policy.K.shape[-1] > problem.n:
             a += policy.K[..., -1:]
         return Tile(x, stored(a if z is None or policy.dither is None else a + apply(policy.dither, z)), noise)
-    return _feedback_rollout(scheme, policy, stream, episodes)
+    return _feedback_rollout(scheme, policy.for_steps(problem), stream, episodes)
 
 
 def _feedback_rollout(scheme: Scheme, policy: Policy, stream: Stream, episodes: Array) -> Tile:

@@ -16,8 +16,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlc.numerics.dense import matmul
+from jaxlc.numerics.dense import inner, matmul
 from jaxlc.numerics.random import Stream, counters
+from jaxlc.numerics.xla import apart, stored
 
 CLOCKS = 11  # functions of time
 LINEAR_CLOCKS = 5  # of them, those that L(t) is built from
@@ -35,17 +36,31 @@ class Network(NamedTuple):
     L: Array  # [n, LINEAR_CLOCKS n + CLOCKS]
 
     def __call__(self, clock: Array, z: Array) -> Array:
-        """The field [n, m], for columns z [n, m] and `clock` = `clocks(...)`, [CLOCKS, m] or [CLOCKS, 1]."""
-        (width, n), m = self.W.shape, z.shape[1]
+        """The field [n, m], for columns z [n, m] that each have their own `clock` = `clocks(...)`, [CLOCKS, m]."""
+        products = (clock[:LINEAR_CLOCKS, None] * z[None]).reshape(-1, z.shape[1]) / len(z) ** 0.5
+        return self.bends(self.biases(clock), z) + matmul(self.L, jnp.concatenate([products, clock]))
+
+    def affine(self, clock: Array) -> Array:
+        """L at one `clock` [CLOCKS, 1], as a matrix [n, n + 1] that acts on (z, 1)."""
+        n = len(self.L)
+        slopes = inner(self.L[:, :-CLOCKS].reshape(n, -1, n), clock[None, :LINEAR_CLOCKS]) / n**0.5
+        return jnp.concatenate([slopes, matmul(self.L[:, -CLOCKS:], clock)], axis=1)
+
+    def biases(self, clock: Array) -> Array:
+        """b, c, e and d, stacked, for each column of `clock`."""
+        return matmul(jnp.concatenate([self.bc, self.ed]), clock)
+
+    def bends(self, biases: Array, z: Array) -> Array:
+        """The field less L z, for `biases` of one column, or of one for each of z."""
+        width, n = self.W.shape
         W, U = self.W / n**0.5, self.U / width**0.5
-        (b, c), (e, d) = jnp.split(self.bc, 2), jnp.split(self.ed, 2)
-        u = matmul(W, z) + matmul(b, clock)
+        Wt, Ut = stored((W.T, U.T))  # XLA's quickest products take no transposed factor
+        b, c, e, d = biases[:width], biases[width : 2 * width], biases[-2 * MIXERS : -MIXERS], biases[-MIXERS:]
+        u = matmul(W, z) + b
         inverse = lax.rsqrt(1 + u * u)
-        v = matmul(U, (1 + u * u) * inverse - 2) + matmul(e, clock)
-        gates = matmul(c * (n / width) ** 0.5, clock) + matmul(U.T, matmul(3 * d, clock) * v * lax.rsqrt(1 + v * v))
-        products = (clock[:LINEAR_CLOCKS, None] * z[None]).reshape(-1, m) / n**0.5
-        linear = matmul(self.L, jnp.concatenate([products, jnp.broadcast_to(clock, (CLOCKS, m))]))
-        return matmul(W.T, gates * u * inverse) + linear
+        v = matmul(U, (1 + u * u) * inverse - 2) + e
+        gates = c * (n / width) ** 0.5 + matmul(Ut, apart(3 * d * v * lax.rsqrt(1 + v * v)))
+        return matmul(Wt, apart(gates * u * inverse))
 
 
 def clocks(fraction: Array) -> Array:

@@ -2,13 +2,29 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxlc.model.policies import Plan, interpolate
-from jaxlc.numerics.dense import matmul
+from jaxlc.model.problem import Problem
+from jaxlc.numerics.dense import matmul, row
+from jaxlc.numerics.xla import apart, stored
 from jaxlc.planning.neural.frame import Frame
 from jaxlc.planning.neural.network import Network, clocks
+
+_MOST_STEPS = 4096  # that are tabulated ahead
+
+
+class _Moment(NamedTuple):
+    """All that the field takes from the time."""
+
+    slopes: Array  # [n, n + 1]
+    centre: Array  # [n]
+    linear: Array  # [n, n + 1]
+    biases: Array  # [., 1]
 
 
 class NeuralPlan(Plan):
@@ -19,10 +35,31 @@ class NeuralPlan(Plan):
     network: Network
 
     def costate(self, t: Array, x: Array) -> Array:
-        frame, fraction = self.frame, jnp.asarray(t, float) / self.problem.horizon
-        nodes = jnp.linspace(0.0, 1.0, len(self.slopes))
-        slopes, centre = interpolate(nodes, self.slopes, fraction), interpolate(nodes, frame.centre, fraction)
-        z = matmul(frame.inverse, x - centre[:, None]).astype(jnp.float32)
-        learned = self.network(clocks(fraction[None]), z).astype(x.dtype)
-        affine = matmul(slopes[:, :-1], x - self.problem.start_moments()[0][:, None]) + slopes[:, -1:]
-        return affine + matmul(frame.gain * frame.inverse.T, learned)
+        frame, moment = self.frame, self._moment(t)
+        z = matmul(frame.inverse, x - moment.centre[:, None]).astype(jnp.float32)
+        learned = self.network.bends(moment.biases, z) + matmul(moment.linear[:, :-1], z) + moment.linear[:, -1:]
+        affine = matmul(moment.slopes[:, :-1], x - self.problem.start_moments()[0][:, None]) + moment.slopes[:, -1:]
+        return apart(affine + matmul(stored(frame.gain * frame.inverse.T), learned.astype(x.dtype)))
+
+    def for_steps(self, problem: Problem) -> NeuralPlan:
+        if problem.steps > _MOST_STEPS:
+            return self
+        moments = jax.vmap(self._moment)(jnp.asarray(problem.times[:-1]))
+        return _Stepwise(self.problem, self.value, self.slopes, self.frame, self.network, moments, problem.dt)
+
+    def _moment(self, t: Array) -> _Moment:
+        fraction, nodes = jnp.asarray(t, float) / self.problem.horizon, jnp.linspace(0.0, 1.0, len(self.slopes))
+        slopes, centre = (interpolate(nodes, table, fraction) for table in (self.slopes, self.frame.centre))
+        clock = clocks(fraction[None])
+        return _Moment(slopes, centre, self.network.affine(clock), self.network.biases(clock))
+
+
+class _Stepwise(NeuralPlan):
+    """A plan that is only asked at multiples of `dt`. A step would spend a third of its time on the `moments`."""
+
+    moments: _Moment  # [steps, ...]
+    dt: Array
+
+    def _moment(self, t: Array) -> _Moment:
+        step = jnp.round(t / self.dt).astype(jnp.int32)
+        return jax.tree.map(lambda table: row(table, step), self.moments)
