@@ -40,6 +40,10 @@ class Network(NamedTuple):
         products = (clock[:LINEAR_CLOCKS, None] * z[None]).reshape(-1, z.shape[1]) / len(z) ** 0.5
         return self.bends(self.biases(clock), z) + matmul(self.L, jnp.concatenate([products, clock]))
 
+    def on(self, inverse: Array) -> Network:
+        """The network whose `bends` are a gradient in x, where z = `inverse` x."""
+        return self._replace(W=matmul(self.W, inverse.astype(jnp.float32)))
+
     def affine(self, clock: Array) -> Array:
         """L at one `clock` [CLOCKS, 1], as a matrix [n, n + 1] that acts on (z, 1)."""
         n = len(self.L)
@@ -57,10 +61,10 @@ class Network(NamedTuple):
         Wt, Ut = stored((W.T, U.T))  # XLA's quickest products take no transposed factor
         b, c, e, d = biases[:width], biases[width : 2 * width], biases[-2 * MIXERS : -MIXERS], biases[-MIXERS:]
         u = matmul(W, z) + b
-        inverse = lax.rsqrt(1 + u * u)
-        v = matmul(U, (1 + u * u) * inverse - 2) + e
+        s = (1 + u * u) * lax.rsqrt(1 + u * u)
+        v = matmul(U, s) + (e - 2 * U.sum(1, keepdims=True))
         gates = c * (n / width) ** 0.5 + matmul(Ut, apart(3 * d * v * lax.rsqrt(1 + v * v)))
-        return matmul(Wt, apart(gates * u * inverse))
+        return matmul(Wt, apart(gates * u * lax.rsqrt(s * s)))
 
 
 def clocks(fraction: Array) -> Array:

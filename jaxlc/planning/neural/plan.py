@@ -21,9 +21,9 @@ _MOST_STEPS = 4096  # that are tabulated ahead
 class _Moment(NamedTuple):
     """All that the field takes from the time."""
 
-    slopes: Array  # [n, n + 1]
-    centre: Array  # [n]
-    linear: Array  # [n, n + 1]
+    centre: Array  # [n, 1]
+    slope: Array  # [n, n]: of the affine part and the network's own, which act on x - centre
+    offset: Array  # [n, 1]
     biases: Array  # [., 1]
 
 
@@ -35,14 +35,13 @@ class NeuralPlan(Plan):
     network: Network
 
     def costate(self, t: Array, x: Array) -> Array:
-        frame, moment = self.frame, self._moment(t)
-        z = matmul(frame.inverse, x - moment.centre[:, None]).astype(jnp.float32)
-        learned = self.network.bends(moment.biases, z) + matmul(moment.linear[:, :-1], z) + moment.linear[:, -1:]
-        affine = matmul(moment.slopes[:, :-1], x - self.problem.start_moments()[0][:, None]) + moment.slopes[:, -1:]
-        return apart(affine + matmul(stored(frame.gain * frame.inverse.T), learned.astype(x.dtype)))
+        centre, slope, offset, biases = self._moment(t)
+        x, network = stored(x - centre), self.network.on(self.frame.inverse)
+        learned = network.bends(biases, x.astype(jnp.float32)).astype(x.dtype)
+        return apart(matmul(slope, x) + offset + self.frame.gain * learned)
 
     def for_steps(self, problem: Problem) -> NeuralPlan:
-        if problem.steps > _MOST_STEPS:
+        if problem.steps > _MOST_STEPS or type(self) is not NeuralPlan:  # a subclass may act otherwise
             return self
         moments = jax.vmap(self._moment)(jnp.asarray(problem.times[:-1]))
         return _Stepwise(self.problem, self.value, self.slopes, self.frame, self.network, moments, problem.dt)
@@ -50,8 +49,11 @@ class NeuralPlan(Plan):
     def _moment(self, t: Array) -> _Moment:
         fraction, nodes = jnp.asarray(t, float) / self.problem.horizon, jnp.linspace(0.0, 1.0, len(self.slopes))
         slopes, centre = (interpolate(nodes, table, fraction) for table in (self.slopes, self.frame.centre))
-        clock = clocks(fraction[None])
-        return _Moment(slopes, centre, self.network.affine(clock), self.network.biases(clock))
+        clock, start = clocks(fraction[None]), self.problem.start_moments()[0]
+        own = matmul(self.frame.gain * self.frame.inverse.T, self.network.affine(clock).astype(slopes.dtype))
+        offset = matmul(slopes[:, :-1], centre - start) + slopes[:, -1] + own[:, -1]
+        slope = slopes[:, :-1] + matmul(own[:, :-1], self.frame.inverse)
+        return _Moment(centre[:, None], slope, offset[:, None], self.network.biases(clock))
 
 
 class _Stepwise(NeuralPlan):
