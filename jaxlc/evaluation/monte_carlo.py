@@ -64,7 +64,7 @@ class _Tally(NamedTuple):
     sums: Array  # of the products of 1, the martingales and the cost less `shift`, in units of `scale`
 
 
-@functools.partial(entry, static=("episodes",))
+@functools.partial(entry, static=("episodes",), side_by_side=True)
 def sampled_cost(problem: Problem, policy: Policy, key: Array, *, episodes: int | None = None) -> Estimate:
     """The continuous-time cost of a bound policy, whatever the problem's own `steps` and `scheme`.
 

@@ -6,11 +6,12 @@ import functools
 import operator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxlc.numerics.xla import apart
+from jaxlc.numerics.xla import apart, float_bytes, on_cpu, stored
 
 UNROLLED = 8  # up to this inner size, a product is written out as a sum, which XLA fuses
 SUMMED = 32  # up to this many rows, so is a reduction over them
@@ -32,12 +33,34 @@ def apply(matrix: ArrayLike, columns: Array) -> Array:
     if matrix.ndim == 0:
         return matrix * columns
     matrix = matrix.reshape((1,) * (columns.ndim - matrix.ndim) + matrix.shape)
-    if matrix.shape[-1] > UNROLLED:
-        # With a copy of the matrix for each block of columns, XLA need not transpose those.
-        batch = jnp.broadcast_shapes(matrix.shape[:-2], columns.shape[:-2])
-        return matmul(jnp.broadcast_to(matrix, batch + matrix.shape[-2:]), columns)
+    if matrix.shape[-1] <= UNROLLED:
+        return _by_sum(matrix, columns)
+    return (_by_stored_sum if is_mid_sized(max(matrix.shape[-2:]), columns.shape[-1]) else _by_library)(matrix, columns)
+
+
+def is_mid_sized(order: int, columns: int) -> bool:
+    """Whether a product's columns fill a CPU's vectors and fit its first cache, so that a sum beats a library call."""
+    return order <= 2 * UNROLLED and 256 <= columns * float_bytes() <= 2048 and on_cpu()
+
+
+def _by_sum(matrix: Array, columns: Array) -> Array:
     terms = (matrix[..., :, j : j + 1] * columns[..., j : j + 1, :] for j in range(matrix.shape[-1]))
     return functools.reduce(operator.add, terms)
+
+
+def _by_library(matrix: Array, columns: Array) -> Array:
+    """With a copy of the matrix for each block of columns, XLA need not transpose those."""
+    batch = jnp.broadcast_shapes(matrix.shape[:-2], columns.shape[:-2])
+    return matmul(jnp.broadcast_to(matrix, batch + matrix.shape[-2:]), columns)
+
+
+@jax.custom_jvp
+@jax.jit
+def _by_stored_sum(matrix: Array, columns: Array) -> Array:
+    return stored(_by_sum(matrix, columns))
+
+
+_by_stored_sum.defjvp(lambda primals, tangents: jax.jvp(_by_library, primals, tangents))  # a sum's adjoint is slow
 
 
 def row(table: Array, i: Array) -> Array:

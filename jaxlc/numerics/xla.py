@@ -98,8 +98,8 @@ def compiler_options(side_by_side: bool = False, in_place: bool = False, large: 
     """Options for a program that jaxlc compiles itself: full-width vectors, and a compilation half as long.
 
     Args:
-        side_by_side: copies of it run on every core, so XLA gains nothing by splitting its kernels among threads, or
-            by ordering them so that many can run at once.
+        side_by_side: copies of it run on every core, or its kernels are short. XLA then gains nothing by splitting
+            them among threads, or by ordering them so that many can run at once.
         in_place: it holds a user's loop, whose kernels do not work `apart` and so need the default emitters.
         large: it multiplies large float32 matrices, which Eigen shares among cores better than YNNPACK did before
             JAX 0.12.

@@ -16,7 +16,7 @@ from jaxlc.model.columns import total
 from jaxlc.model.policies import Policy, as_policy
 from jaxlc.model.problem import Problem, require_problem
 from jaxlc.numerics.batching import in_windows
-from jaxlc.numerics.dense import UNROLLED, matmul, row
+from jaxlc.numerics.dense import UNROLLED, is_mid_sized, matmul, row
 from jaxlc.numerics.random import Stream, counters, key_or_default
 from jaxlc.numerics.threads import in_pieces, piece_width, threads_pay
 from jaxlc.numerics.xla import entry, on_cpu, stored
@@ -72,7 +72,10 @@ def simulate(
 def _costs(problem: Problem, tile: Tile) -> Array:
     """The left-point sum of the running cost, plus the terminal cost, [m]."""
     times, final = jnp.asarray(problem.times[:-1]), problem.cost.final(problem.horizon, tile.x[-1])
-    if on_cpu() and max(problem.n, problem.k) > UNROLLED:  # a step's matrix products then stay in the cache
+    size = max(problem.n, problem.k)
+    if (
+        on_cpu() and size > UNROLLED and not is_mid_sized(size, len(final))
+    ):  # a step's matrix products then stay in the cache
         rates = lax.map(
             lambda i: stored(problem.cost.rate(times[i], row(tile.x, i), row(tile.a, i))), jnp.arange(len(times))
         )
