@@ -78,14 +78,18 @@ def in_pieces(
         for whole, y in zip(jax.tree.leaves(wholes), jax.tree.leaves(found)):
             whole[first : first + width] = np.asarray(y).transpose(-1, *range(y.ndim - 1)) if last else y
 
-    def fill(_: int) -> None:
+    def fill() -> None:
         with settings.applied():
             for first in firsts:
                 gather(first, started.pop(first) if first in started else piece(first))
 
-    threads = cores() * 3 // 2  # a core would otherwise idle while a piece passes between Python's thread and XLA's
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(fill, range(min(threads, -(-count // width)))))
+    # With only a thread a core, a core would idle while a piece passes between Python's thread and XLA's.
+    helpers = min(cores() * 3 // 2, -(-count // width)) - 1
+    with ThreadPoolExecutor(max(helpers, 1)) as pool:
+        helping = [pool.submit(fill) for _ in range(helpers)]
+        fill()
+        for helper in helping:
+            helper.result()
     return jax.device_put(wholes, may_alias=True)
 
 

@@ -19,12 +19,13 @@ from jaxlc.numerics.batching import in_windows
 from jaxlc.numerics.dense import UNROLLED, is_mid_sized, matmul, row
 from jaxlc.numerics.random import Stream, counters, key_or_default
 from jaxlc.numerics.threads import in_pieces, piece_width, threads_pay
-from jaxlc.numerics.xla import entry, on_cpu, stored
+from jaxlc.numerics.xla import entry, float_bytes, on_cpu, stored
 from jaxlc.simulation.rollout import Tile, rollout
 from jaxlc.simulation.scheme import discretise
 from jaxlc.simulation.stability import require_bounded
 
 MAX_NUMBERS = 2**32  # states and actions that one call may return
+_ONE_TILE = 12 * 2**20  # bytes of paths that take no longer in one tile than threads take to start and share them
 _SHORT = 768  # numbers in an episode, up to which NumPy transposes a piece in the first-level cache
 
 
@@ -60,8 +61,8 @@ def simulate(
     shared, width = (problem, policy, key_or_default(key)), _width(numbers, episodes)
     if threads_pay(episodes, width):
         kernel, numbered = _columns if numbers <= _SHORT else _rows, np.arange(episodes, dtype=np.uint32)
-        x, a, cost, sizes = in_pieces(kernel, shared, numbered, width, kernel is _columns, policy.in_place)
-        t, growth = jnp.asarray(problem.times), [column.max() for column in np.asarray(sizes).T]
+        x, a, cost, *sizes = in_pieces(kernel, shared, numbered, width, kernel is _columns, policy.in_place)
+        t, growth = jnp.asarray(problem.times), [np.asarray(size).max() for size in sizes]
     else:
         t, x, a, cost, growth = _whole(shared, episodes=episodes, width=width, in_place=policy.in_place)
     if not isinstance(growth, jax.core.Tracer):
@@ -73,12 +74,12 @@ def _costs(problem: Problem, tile: Tile) -> Array:
     """The left-point sum of the running cost, plus the terminal cost, [m]."""
     times, final = jnp.asarray(problem.times[:-1]), problem.cost.final(problem.horizon, tile.x[-1])
     size = max(problem.n, problem.k)
-    if (
-        on_cpu() and size > UNROLLED and not is_mid_sized(size, len(final))
-    ):  # a step's matrix products then stay in the cache
-        rates = lax.map(
-            lambda i: stored(problem.cost.rate(times[i], row(tile.x, i), row(tile.a, i))), jnp.arange(len(times))
-        )
+
+    def rate(i: Array) -> Array:
+        return stored(problem.cost.rate(times[i], row(tile.x, i), row(tile.a, i)))
+
+    if on_cpu() and size > UNROLLED and not is_mid_sized(size, len(final)):
+        rates = lax.map(rate, jnp.arange(len(times)))  # a step's matrix products then stay in the cache
     else:
         rates = jax.vmap(problem.cost.rate)(times, tile.x[:-1], tile.a)
     return matmul(jnp.full((1, problem.steps), problem.dt), rates)[0] + final
@@ -90,9 +91,9 @@ def _width(numbers: int, episodes: int) -> int:
     On a CPU it stops short of a power of two, since rows that far apart would evict each other from the cache.
     Matrix products want a multiple of 64.
     """
-    most = min(piece_width(numbers, 128), 1024, max(1, 2**24 // numbers))
+    most = min(piece_width(numbers, 128), 4096, max(1, 2**24 // numbers))
     width = most - (16 if numbers <= _SHORT else 64 if most > 128 else 0)
-    return width if episodes >= 2 * width and on_cpu() else episodes
+    return width if episodes >= 2 * width and episodes * numbers * float_bytes() > _ONE_TILE and on_cpu() else episodes
 
 
 def _columns(shared: tuple[Problem, Policy, Array], episodes: Array) -> tuple[Array, ...]:
@@ -100,7 +101,8 @@ def _columns(shared: tuple[Problem, Policy, Array], episodes: Array) -> tuple[Ar
     problem, policy, key = shared
     tile = rollout(discretise(problem), policy, Stream.of(key), episodes)
     x = jnp.abs(lax.stop_gradient(tile.x))
-    return tile.x, tile.a, _costs(problem, tile), jnp.concatenate([total(x[0] + x[1]), total(x[-1])])
+    x = jnp.where(jnp.isnan(x), jnp.inf, x)  # XLA's maximum of a long array can skip NaN
+    return tile.x, tile.a, _costs(problem, tile), total(x[0] + x[1])[0], total(x[-1])[0]
 
 
 def _rows(shared: tuple[Problem, Policy, Array], episodes: Array) -> tuple[Array, ...]:
@@ -114,5 +116,5 @@ def _whole(shared: tuple[Problem, Policy, Array], *, episodes: int, width: int) 
     def play(first: Array) -> tuple[Array, ...]:
         return _rows(shared, first.astype(jnp.uint32) + counters((width,)))
 
-    *paths, sizes = play(jnp.int32(0)) if width == episodes else in_windows(play, episodes, width)
-    return jnp.asarray(shared[0].times), *paths, sizes.max(0)
+    *paths, start, end = play(jnp.int32(0)) if width == episodes else in_windows(play, episodes, width)
+    return jnp.asarray(shared[0].times), *paths, jnp.stack([start, end]).max(1)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxlc.numerics.batching import lanewise
-from jaxlc.numerics.dense import definite_inverse, psd_factor
+from jaxlc.numerics.dense import apply, definite_inverse, psd_factor
 from jaxlc.numerics.lanes import solve_one, triangular_factor
 from jaxlc.numerics.mesh import Mesh
 
@@ -23,6 +23,16 @@ def test_solve_pivots(n, batch, seed):
     a[:, 0, 0] *= n == 1
     with jax.enable_x64(True):
         np.testing.assert_allclose(solve_many(a, b), np.linalg.solve(a, b), rtol=1e-7, atol=1e-8)
+
+
+@pytest.mark.parametrize(("n", "columns"), [(3, 64), (12, 5), (12, 64), (20, 64)])
+def test_a_product_and_its_adjoint_at_every_size(n, columns, x64):
+    rng = np.random.default_rng(0)
+    matrix, (x, weight) = rng.normal(size=(n, n)), rng.normal(size=(2, 4, n, columns))
+    np.testing.assert_allclose(jax.jit(apply)(matrix, x), matrix @ x, atol=1e-12)
+    by_matrix, by_x = jax.jit(jax.grad(lambda *both: (weight * apply(*both)).sum(), (0, 1)))(matrix, x)
+    np.testing.assert_allclose(by_matrix, (weight @ x.mT).sum(0), atol=1e-11)
+    np.testing.assert_allclose(by_x, matrix.T @ weight, atol=1e-12)
 
 
 def test_nested_vmaps_share_the_lanes(x64):

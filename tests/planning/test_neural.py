@@ -9,6 +9,7 @@ import jaxlc as lc
 from benchmarks.baselines.hjb import excess_cost
 from benchmarks.convex_cases import CASES, blocks_and_rotation, stacked
 from jaxlc.model.functions import replace
+from jaxlc.planning.neural.network import clocks
 
 KEY = jax.random.key(0)
 QUICK = lc.NeuralPlanner(rounds=48, episodes=64, warm_rounds=8)
@@ -40,6 +41,17 @@ def excess(policy):
 
 def test_stacked_cases_are_solved(plan):
     assert excess(plan) < 0.003
+
+
+def test_the_simulator_plays_the_field_that_was_trained(plan):
+    """On another grid too. The field is rebuilt here from the form that training fits."""
+    paths = lc.simulate(PROBLEM.with_steps(16), plan, episodes=5)
+    for step in 0, 7, 15:
+        t, x, frame, slopes = paths.t[step], paths.x[:, step].T, plan.frame, plan.slopes[4 * step]
+        learned = plan.network(clocks(jnp.full(5, step / 16)), frame.inverse @ (x - frame.centre[4 * step, :, None]))
+        Y = slopes[:, :-1] @ (x - PROBLEM.x0[:, None]) + slopes[:, -1:] + frame.gain * frame.inverse.T @ learned
+        np.testing.assert_allclose(plan.costate(t, x), Y, atol=2e-5)
+        np.testing.assert_allclose(paths.a[:, step], plan(t, x.T), atol=2e-5)
 
 
 def test_far_states_get_sensible_actions(plan):

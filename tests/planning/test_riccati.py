@@ -66,6 +66,13 @@ def test_batches_equal_single_solves():
         lc.riccati(A[:2], B, Q, np.stack([R, -R]), G)
 
 
+def test_a_large_plan_matches_the_closed_form(precision):
+    """Rotated, these are 130 problems P' = P^2 - q, whose cost under unit noise is log cosh(sqrt q) / 2."""
+    q, rotation = np.linspace(0.5, 2, 130), np.linalg.qr(np.random.default_rng(0).normal(size=(130, 130)))[0]
+    problem = lc.Problem(lc.Dynamics(0.0, rotation, 1.0), lc.Cost(rotation * q @ rotation.T, 1.0))
+    assert lc.plan(problem).value == pytest.approx(np.log(np.cosh(q**0.5)).sum() / 2, rel=1e-5)
+
+
 def test_time_dependent_coefficients(x64):
     A, B, Q, R, G, _ = random_weights(np.random.default_rng(1), 2, 1)
     P = lc.riccati(lambda t: jnp.cos(4 * t) * A, B, lambda t: (1 + t) * Q, R, G, horizon=2.0, steps=20)

@@ -56,13 +56,40 @@ def test_normal_jumps_have_both_kinds_of_derivative(rate, x64):
         np.testing.assert_allclose(jax.jit(derivative(cost))(marks), expected, rtol=1e-6)
 
 
-def test_pieces_on_threads_equal_one_call():
+@pytest.mark.parametrize(("steps", "episodes"), [(11, 100_001), (300, 4001)])
+def test_pieces_on_threads_equal_one_call(steps, episodes):
     dynamics = lc.Dynamics(-0.5 * np.eye(2), [0.0, 1.0], 0.5, jumps=lc.CompoundPoisson(2.0, lc.marks.Normal(0.3, 0.1)))
-    problem, policy = lc.Problem(dynamics, lc.Cost(1.0, 1.0), steps=11), lc.AffinePolicy([[-0.5, -1.0]])
-    threaded = lc.simulate(problem, policy, episodes=2500)
-    for whole, pieces in zip(jax.jit(lambda: lc.simulate(problem, policy, episodes=2500))(), threaded):
+    problem, policy = lc.Problem(dynamics, lc.Cost(1.0, 1.0), steps=steps), lc.AffinePolicy([[-0.5, -1.0]])
+    threaded = lc.simulate(problem, policy, episodes=episodes)
+    for whole, pieces in zip(jax.jit(lambda: lc.simulate(problem, policy, episodes=episodes))(), threaded):
         np.testing.assert_allclose(pieces, whole, atol=1e-5)
     np.testing.assert_allclose(lc.simulate(problem, policy, episodes=7).x, threaded.x[:7], atol=1e-5)
+
+
+@pytest.mark.parametrize("episodes", [5000, 400_000])
+def test_one_failed_episode_among_many_is_reported(episodes):
+    problem = lc.Problem(lc.Dynamics(0.0, 1.0, 1.0), steps=4)
+    highest = np.sort(np.asarray(lc.simulate(problem, idle, episodes=episodes).x)[:, :-1], None)[-2:].mean()
+    with pytest.raises(FloatingPointError, match="not finite"):
+        lc.simulate(problem, lambda t, x: jnp.where(x > highest, jnp.nan, 0.0), episodes=episodes)
+
+
+@pytest.mark.parametrize(("n", "episodes"), [(12, 3), (12, 64), (40, 64)])
+@pytest.mark.parametrize("loops", [False, True])
+def test_every_size_follows_the_scheme_and_sums_its_cost(n, episodes, loops):
+    A, B, K, root = np.random.default_rng(0).normal(size=(4, n, n)) / n**0.5
+    Q, cost = root @ root.T, lc.Cost(root @ root.T, 2.0, penalty=lc.penalties.L1(0.3))
+    problem = lc.Problem(lc.Dynamics(A, B), cost, x0=lc.Gaussian(0.0, 1.0), steps=5)
+
+    def policy(t, x):
+        layer = lambda _, x: jnp.tanh(K @ x)  # noqa: E731
+        return jax.lax.fori_loop(0, 2, layer, x) if loops else layer(1, layer(0, x))
+
+    _, x, a, total = map(np.asarray, lc.simulate(problem, policy, episodes=episodes))
+    before = x[:, :-1]
+    np.testing.assert_allclose(a, np.tanh(np.tanh(before @ K.T) @ K.T), atol=1e-5)
+    np.testing.assert_allclose(x[:, 1:], before + (before @ A.T + a @ B.T) / 5, atol=1e-5)
+    np.testing.assert_allclose(total, (before @ Q * before / 2 + a * a + 0.3 * np.abs(a)).sum((1, 2)) / 5, rtol=1e-5)
 
 
 def test_a_numpy_policy_is_called_back():
