@@ -62,7 +62,7 @@ def simulate(
     if threads_pay(episodes, width):
         kernel, numbered = _columns if numbers <= _SHORT else _rows, np.arange(episodes, dtype=np.uint32)
         x, a, cost, *sizes = in_pieces(kernel, shared, numbered, width, kernel is _columns, policy.in_place)
-        t, growth = jnp.asarray(problem.times), [np.asarray(size).max() for size in sizes]
+        t, growth = jnp.asarray(problem.times), np.max(sizes, axis=1)
     else:
         t, x, a, cost, growth = _whole(shared, episodes=episodes, width=width, in_place=policy.in_place)
     if not isinstance(growth, jax.core.Tracer):
@@ -100,9 +100,13 @@ def _columns(shared: tuple[Problem, Policy, Array], episodes: Array) -> tuple[Ar
     """The states, actions and costs of these `episodes`, and how large each begins and ends, with the episodes last."""
     problem, policy, key = shared
     tile = rollout(discretise(problem), policy, Stream.of(key), episodes)
-    x = jnp.abs(lax.stop_gradient(tile.x))
-    x = jnp.where(jnp.isnan(x), jnp.inf, x)  # XLA's maximum of a long array can skip NaN
-    return tile.x, tile.a, _costs(problem, tile), total(x[0] + x[1])[0], total(x[-1])[0]
+    return tile.x, tile.a, _costs(problem, tile), _size(tile.x[0]) + _size(tile.x[1]), _size(tile.x[-1])
+
+
+def _size(x: Array) -> Array:
+    """Each column's 1-norm [m], with infinity for NaN, which XLA's maximum of a long array can skip."""
+    size = total(jnp.abs(lax.stop_gradient(x)))[0]
+    return jnp.where(jnp.isnan(size), jnp.inf, size)
 
 
 def _rows(shared: tuple[Problem, Policy, Array], episodes: Array) -> tuple[Array, ...]:

@@ -63,7 +63,7 @@ def _feedback_rollout(scheme: Scheme, policy: Policy, stream: Stream, episodes: 
     draws = normals(stream.branch(DITHER), episodes, problem.steps, problem.k * isinstance(policy, Dithered))
     inputs = jnp.arange(problem.steps), problem.times[:-1], noise, draws
     end, (x, a, total) = lax.scan(step, starts(scheme, stream, episodes), inputs)
-    return Tile(jnp.concatenate([x, end[None]]), a, noise if total is None else total)
+    return Tile(stored(jnp.concatenate([x, end[None]])), a, noise if total is None else total)
 
 
 def advance(scheme: Scheme, i: Array, x: Array, a: Array, noise: Array) -> Array:

@@ -58,10 +58,10 @@ def test_huge_terminal_weight_and_mixed_units_in_float32():
 
 def test_batches_equal_single_solves():
     rng = np.random.default_rng(0)
-    A, (_, B, Q, R, G, _) = rng.normal(size=(70, 3, 3)), random_weights(rng, 3, 2)
+    A, (_, B, Q, R, G, _) = rng.normal(size=(600, 3, 3)), random_weights(rng, 3, 2)
     batch = lc.riccati(A, B, Q, R, G)
     np.testing.assert_allclose(batch, jax.vmap(lambda A: lc.riccati(A, B, Q, R, G))(A), rtol=1e-5, atol=1e-5)
-    np.testing.assert_allclose(batch[69], lc.riccati(A[69], B, Q, R, G), rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(batch[-1], lc.riccati(A[-1], B, Q, R, G), rtol=1e-4, atol=1e-5)
     with pytest.raises(ValueError, match="R must be positive definite"):
         lc.riccati(A[:2], B, Q, np.stack([R, -R]), G)
 
