@@ -8,12 +8,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlc.numerics.dense import SUMMED
+from jaxlc.numerics.dense import SUMMED, UNROLLED, inner
 
 
 def total(a: Array) -> Array:
     """Each column's sum, [1, m]."""
-    return a.sum(0, keepdims=True) if len(a) > SUMMED else functools.reduce(jnp.add, _rows(a))
+    if len(a) <= UNROLLED:
+        return functools.reduce(jnp.add, _rows(a))
+    return a.sum(0, keepdims=True) if len(a) > SUMMED else inner(a, jnp.ones_like(a))[None]
 
 
 def largest(a: Array) -> Array:

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap, sequential_vmap
 
+from jaxlc.numerics.derivatives import differentiated_as
 from jaxlc.numerics.xla import float_bytes, on_cpu
 
 T = TypeVar("T")
@@ -50,11 +51,7 @@ def lanewise(kernel: Callable[..., T], *args: Any, size: int, smooth: Callable[.
             out = jax.vmap(kernel, jax.tree.map(lambda mapped: 0 if mapped else None, tuple(batched)))(*args)
         return out, jax.tree.map(lambda _: True, out)
 
-    @jax.custom_jvp
-    def call(*args: Any) -> T:
-        return run(*args)
-
-    call.defjvp(lambda primals, tangents: jax.jvp(smooth or kernel, primals, tangents))
+    call = differentiated_as(smooth or kernel, run)
     return jax.tree.map(lambda y: y[..., 0], call(*jax.tree.map(lambda x: jnp.asarray(x)[..., None], args)))
 
 
@@ -119,14 +116,3 @@ def in_windows(rows: Callable[[Array], T], count: int, width: int) -> T:
 def windows(count: int, width: int) -> np.ndarray:
     """Where windows of this `width` start, so that they cover `count` rows."""
     return np.minimum(np.arange(0, count, width), count - width).astype(np.int32)
-
-
-def repeat(times: Array, body: Callable[[Array, T], T], carry: T, bound: int | None) -> T:
-    """`body(j, carry)` for j = times - 1, ..., 0. With a `bound` on `times` the loop can be differentiated."""
-    if bound is None:
-        return lax.fori_loop(0, times, lambda i, carry: body(times - 1 - i, carry), carry)
-
-    def guarded(carry: T, j: Array) -> tuple[T, None]:
-        return lax.cond(j < times, body, lambda _, carry: carry, j, carry), None
-
-    return lax.scan(jax.checkpoint(guarded), carry, jnp.arange(bound, dtype=times.dtype), reverse=True)[0]

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxlc.numerics.derivatives import differentiated_as
 from jaxlc.numerics.xla import apart, float_bytes, on_cpu, stored
 
 UNROLLED = 8  # up to this inner size, a product is written out as a sum, which XLA fuses
@@ -54,13 +55,8 @@ def _by_library(matrix: Array, columns: Array) -> Array:
     return matmul(jnp.broadcast_to(matrix, batch + matrix.shape[-2:]), columns)
 
 
-@jax.custom_jvp
-@jax.jit
-def _by_stored_sum(matrix: Array, columns: Array) -> Array:
-    return stored(_by_sum(matrix, columns))
-
-
-_by_stored_sum.defjvp(lambda primals, tangents: jax.jvp(_by_library, primals, tangents))  # a sum's adjoint is slow
+# The adjoint of a long written-out sum pads every term, which is slow.
+_by_stored_sum = differentiated_as(_by_library, jax.jit(lambda *factors: stored(_by_sum(*factors))))
 
 
 def row(table: Array, i: Array) -> Array:
@@ -70,10 +66,20 @@ def row(table: Array, i: Array) -> Array:
 
 def inner(a: Array, b: Array) -> Array:
     """The inner products [..., m] of the columns of a and b [..., i, m]."""
-    if a.shape[-2] > SUMMED:
-        terms = a * b  # XLA's own reduction over an inner axis is several times slower
-        return matmul(jnp.ones((*terms.shape[:-2], 1, terms.shape[-2]), terms.dtype), terms)[..., 0, :]
+    rows = a.shape[-2]
+    return (_inner_by_sum if rows <= UNROLLED else _inner_by_long_sum if rows <= SUMMED else _inner_by_library)(a, b)
+
+
+def _inner_by_sum(a: Array, b: Array) -> Array:
     return functools.reduce(operator.add, (a[..., j, :] * b[..., j, :] for j in range(a.shape[-2])))
+
+
+def _inner_by_library(a: Array, b: Array) -> Array:
+    terms = a * b  # XLA's own reduction over an inner axis is several times slower
+    return matmul(jnp.ones((*terms.shape[:-2], 1, terms.shape[-2]), terms.dtype), terms)[..., 0, :]
+
+
+_inner_by_long_sum = differentiated_as(_inner_by_library, jax.jit(_inner_by_sum))
 
 
 def definite_inverse(matrix: Array) -> Array:

@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlc.numerics.batching import repeat
 from jaxlc.numerics.lanes import (
     WRITTEN_OUT,
     diagonal,
@@ -27,6 +26,7 @@ from jaxlc.numerics.lanes import (
     sum_of_entries,
     transpose,
 )
+from jaxlc.numerics.loops import repeat
 from jaxlc.numerics.xla import apart, stored
 
 MAX_DOUBLINGS = 80

@@ -7,10 +7,8 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.custom_batching import custom_vmap
-
-from jaxlc.numerics.batching import repeat
 
 T = TypeVar("T")
 _BLOCK = 64
@@ -31,6 +29,21 @@ def _largest(count: Array) -> Array:
 @_largest.def_vmap
 def _largest_in_batch(size: int, batched: Any, counts: Array) -> tuple[Array, bool]:
     return _largest(counts.max(0)), False
+
+
+def repeat(times: Array, body: Callable[[Array, T], T], carry: T, bound: int | None) -> T:
+    """`body(j, carry)` for j = times - 1, ..., 0. With a `bound` on `times` the loop can be differentiated.
+
+    Under `vmap` it then starts from the batch's largest `times`, so `body` must leave the others as they are.
+    """
+    if bound is None:
+        return lax.fori_loop(0, times, lambda i, carry: body(times - 1 - i, carry), carry)
+    most = _largest(times)
+
+    def guarded(carry: T, j: Array) -> tuple[T, None]:
+        return lax.cond(j < most, body, lambda _, carry: carry, j, carry), None
+
+    return lax.scan(jax.checkpoint(guarded), carry, jnp.arange(bound, dtype=times.dtype), reverse=True)[0]
 
 
 def bounded_loop(count: Array, body: Callable[[Array, T], T], carry: T) -> T:

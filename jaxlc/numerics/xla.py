@@ -68,9 +68,8 @@ def by_column(function: Callable[[Array], Array], x: Array) -> Array:
 
 def has_loop(program: Jaxpr) -> bool:
     """Whether there is a `scan` or a `while` anywhere in this program."""
-    return any(step.primitive.name in ("scan", "while") for step in program.eqns) or any(
-        map(has_loop, subjaxprs(program))
-    )
+    here = any(step.primitive.name in ("scan", "while") for step in program.eqns)
+    return here or any(map(has_loop, subjaxprs(program)))
 
 
 def separately(kernel: Callable[..., Array], *args: Any) -> Array:

@@ -114,4 +114,4 @@ def _normal_forward(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tupl
     def total(noise: Array, marks: Normal) -> Array:
         return noise + counts * marks.mean[None, :, None] + apply(psd_factor(marks.cov), draws)
 
-    return jax.jvp(total, (noise, marks), tangents[:2])
+    return add_normal_arrivals(*primals), jax.jvp(total, (noise, marks), tangents[:2])[1]

@@ -96,6 +96,21 @@ def test_gradients_match_finite_differences(function, x64):
     assert slope == pytest.approx(float(up - down) / 2e-6, rel=1e-6)
 
 
+def test_the_gradient_passes_through_a_batch(x64):
+    """As many models as states, so that mistaking the batch's axis would raise no error."""
+    A, direction = np.random.default_rng(0).normal(size=(2, 3, 3, 3))
+    A *= np.array([0.1, 1.0, 3.0])[:, None, None]  # which need different numbers of doublings
+
+    @jax.jit
+    @jax.vmap
+    def values(A):
+        cost = lc.evaluate(lc.Problem(lc.Dynamics(A, 1.0, 1.0), lc.Cost(1.0, 1.0), steps=2), lc.AffinePolicy(-1.0))
+        return cost.mean + lc.riccati(A, np.eye(3), 1.0, 1.0, steps=2)[1, 0, 1]
+
+    slopes = (jax.jit(jax.grad(lambda A: values(A).sum()))(A) * direction).sum((1, 2))
+    np.testing.assert_allclose(slopes, (values(A + 1e-6 * direction) - values(A - 1e-6 * direction)) / 2e-6, rtol=1e-6)
+
+
 def test_vmap_over_problems():
     def costs(parts):
         problem = problem_of(parts)

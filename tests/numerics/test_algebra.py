@@ -30,9 +30,11 @@ def test_a_product_and_its_adjoint_at_every_size(n, columns, x64):
     rng = np.random.default_rng(0)
     matrix, (x, weight) = rng.normal(size=(n, n)), rng.normal(size=(2, 4, n, columns))
     np.testing.assert_allclose(jax.jit(apply)(matrix, x), matrix @ x, atol=1e-12)
-    by_matrix, by_x = jax.jit(jax.grad(lambda *both: (weight * apply(*both)).sum(), (0, 1)))(matrix, x)
-    np.testing.assert_allclose(by_matrix, (weight @ x.mT).sum(0), atol=1e-11)
-    np.testing.assert_allclose(by_x, matrix.T @ weight, atol=1e-12)
+    for product in apply, jax.jit(jax.vmap(apply, (None, 0))):
+        total = jax.grad(lambda *both, product=product: (weight * product(*both)).sum(), (0, 1))
+        by_matrix, by_x = total(matrix, x)
+        np.testing.assert_allclose(by_matrix, (weight @ x.mT).sum(0), atol=1e-11)
+        np.testing.assert_allclose(by_x, matrix.T @ weight, atol=1e-12)
 
 
 def test_nested_vmaps_share_the_lanes(x64):

@@ -15,7 +15,7 @@ from jaxlc.numerics.xla import apart, stored
 from jaxlc.planning.neural.frame import Frame
 from jaxlc.planning.neural.network import Network, clocks
 
-_MOST_STEPS = 4096  # that are tabulated ahead
+_MOST_TABULATED = 2**24  # numbers; 4096 steps at most, which float32 times tell apart
 
 
 class _Moment(NamedTuple):
@@ -41,7 +41,8 @@ class NeuralPlan(Plan):
         return apart(matmul(slope, x) + offset + self.frame.gain * learned)
 
     def for_steps(self, problem: Problem) -> NeuralPlan:
-        if problem.steps > _MOST_STEPS or type(self) is not NeuralPlan:  # a subclass may act otherwise
+        subclass = type(self) is not NeuralPlan  # which may act otherwise
+        if subclass or problem.steps * max(problem.n, 64) ** 2 > _MOST_TABULATED:
             return self
         moments = jax.vmap(self._moment)(jnp.asarray(problem.times[:-1]))
         return _Stepwise(self.problem, self.value, self.slopes, self.frame, self.network, moments, problem.dt)
