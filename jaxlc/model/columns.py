@@ -8,14 +8,24 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlc.numerics.dense import SUMMED, UNROLLED, inner
+from jaxlc.numerics.dense import SUMMED, UNROLLED
+from jaxlc.numerics.derivatives import differentiated_as
 
 
 def total(a: Array) -> Array:
     """Each column's sum, [1, m]."""
-    if len(a) <= UNROLLED:
-        return functools.reduce(jnp.add, _rows(a))
-    return a.sum(0, keepdims=True) if len(a) > SUMMED else inner(a, jnp.ones_like(a))[None]
+    return (_by_rows if len(a) <= UNROLLED else _by_many_rows if len(a) <= SUMMED else _by_reduction)(a)
+
+
+def _by_rows(a: Array) -> Array:
+    return functools.reduce(jnp.add, _rows(a))
+
+
+def _by_reduction(a: Array) -> Array:
+    return a.sum(0, keepdims=True)
+
+
+_by_many_rows = differentiated_as(_by_reduction, _by_rows)
 
 
 def largest(a: Array) -> Array:
