@@ -38,7 +38,7 @@ def stored(arrays: T) -> T:
     """
     if _BEFORE_0_11 and on_cpu():
         return jax.tree.map(lambda x: lax.div(x, lax.abs(tied(jnp.ones(x.shape, x.dtype), x))), arrays)
-    return lax.optimization_barrier(arrays)
+    return jax.tree.map(lax.optimization_barrier, arrays)  # JAX 0.11 cannot transpose a joint one with a zero tangent
 
 
 def tied(arrays: T, to: Array) -> T:
