@@ -65,7 +65,7 @@ def simulate(
         t, growth = jnp.asarray(problem.times), np.max(sizes, axis=1)
     else:
         t, x, a, cost, growth = _whole(shared, episodes=episodes, width=width, in_place=policy.in_place)
-    if not isinstance(growth, jax.core.Tracer):
+    if check.known(growth):
         require_bounded(problem, policy, *np.asarray(growth).tolist())
     return Paths(t, x, a, cost)
 

@@ -64,7 +64,7 @@ class Network(NamedTuple):
         s = (1 + u * u) * lax.rsqrt(1 + u * u)
         v = matmul(U, s) + (e - 2 * U.sum(1, keepdims=True))
         gates = c * (n / width) ** 0.5 + matmul(Ut, apart(3 * d * v * lax.rsqrt(1 + v * v)))
-        return matmul(Wt, apart(gates * u * lax.rsqrt(s * s)))
+        return matmul(Wt, apart(gates * u * lax.rsqrt(s * s)))  # 1 / s, without a division
 
 
 def clocks(fraction: Array) -> Array:

@@ -58,7 +58,7 @@ class NeuralPlan(Plan):
 
 
 class _Stepwise(NeuralPlan):
-    """A plan that is only asked at multiples of `dt`. A step would spend a third of its time on the `moments`."""
+    """A plan that is only asked at multiples of `dt`. Looking up its `moments` spares a step many tiny kernels."""
 
     moments: _Moment  # [steps, ...]
     dt: Array
