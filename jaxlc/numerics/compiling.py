@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import get_opaque_trace_state
 
-from jaxlc.numerics.machine import keep_freed_memory
+from jaxlc.numerics.memory import keep_freed_memory
 from jaxlc.numerics.xla import BEFORE_0_11, BEFORE_0_12, float_bytes, on_cpu
 
 T = TypeVar("T")
