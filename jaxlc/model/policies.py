@@ -21,8 +21,9 @@ from jaxlc.model.problem import Problem
 from jaxlc.numerics.compiling import entry
 from jaxlc.numerics.dense import apply
 from jaxlc.numerics.random import Stream, counters
-from jaxlc.numerics.tracing import has_loop
-from jaxlc.numerics.xla import by_column, stored
+from jaxlc.numerics.substitution import on_columns
+from jaxlc.numerics.tracing import Traits, traits_of
+from jaxlc.numerics.xla import stored
 
 
 class Policy(eqx.Module):
@@ -40,9 +41,9 @@ class Policy(eqx.Module):
         return None
 
     @property
-    def in_place(self) -> bool:
-        """Whether it runs a loop of the user's; see `compiler_options`."""
-        return False
+    def traits(self) -> Traits:
+        """Those of the user's program that it runs, if any."""
+        return Traits()
 
     @property
     def feedback(self) -> AffinePolicy:
@@ -233,15 +234,18 @@ class _Pointwise(Policy):
     function: Function
     k: int = eqx.field(static=True)
     traceable: bool = eqx.field(static=True)
-    loops: bool = eqx.field(static=True)
+    found: Traits = eqx.field(static=True)
 
     @property
-    def in_place(self) -> bool:
-        return self.loops
+    def traits(self) -> Traits:
+        return self.found
 
     def act(self, t: Array, x: Array) -> Array:
+        def action(state: Array) -> Array:
+            return jnp.asarray(self.function(t, state)).astype(float).reshape(self.k)
+
         if self.traceable:
-            return by_column(lambda state: jnp.asarray(self.function(t, state)).astype(float).reshape(self.k), x)
+            return on_columns(action, x, self.found)
 
         def on_host(function: Function, t: Array, x: Array) -> np.ndarray:
             actions = [np.reshape(function(float(t), state), self.k) for state in np.array(x).T]
@@ -259,10 +263,10 @@ def as_policy(policy: Policy | Callable[[Any, Any], Any], problem: Problem) -> P
     try:
         program = function.traced("policy", *floats((), (problem.n,)))
     except TypeError:
-        shape, traceable, loops = np.shape(policy(0.0, np.zeros(problem.n))), False, False
+        shape, traceable, traits = np.shape(policy(0.0, np.zeros(problem.n))), False, Traits()
     else:
         function = function.frozen(program)
-        shape, traceable, loops = program.out_avals[0].shape, True, has_loop(program.jaxpr)
+        shape, traceable, traits = program.out_avals[0].shape, True, traits_of(program.jaxpr)
     if shape != (problem.k,) and (shape, problem.k) != ((), 1):
         raise ValueError(f"policy(t, x) must return an action of shape ({problem.k},), but returns shape {shape}")
-    return _Pointwise(function, problem.k, traceable, loops)
+    return _Pointwise(function, problem.k, traceable, traits)

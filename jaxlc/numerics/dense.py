@@ -51,8 +51,10 @@ def is_mid_sized(order: int, columns: int) -> bool:
 
 
 def _by_sum(matrix: Array, columns: Array) -> Array:
-    terms = (matrix[..., :, j : j + 1] * columns[..., j : j + 1, :] for j in range(matrix.shape[-1]))
-    return functools.reduce(operator.add, terms)
+    """`apply`, written out. A long sum is split, so that a CPU need not wait for one term to add the next."""
+    terms = [matrix[..., :, j : j + 1] * columns[..., j : j + 1, :] for j in range(matrix.shape[-1])]
+    chains = 1 if len(terms) <= UNROLLED else 3
+    return functools.reduce(operator.add, (functools.reduce(operator.add, terms[c::chains]) for c in range(chains)))
 
 
 def _by_library(matrix: Array, columns: Array) -> Array:

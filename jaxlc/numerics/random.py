@@ -7,7 +7,6 @@ on how the work is cut into tiles, chunks or workers.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxlc.numerics.elementary import positive_log, sine_and_cosine
 from jaxlc.numerics.xla import on_cpu, separately
 
 _U32 = np.uint32
@@ -79,7 +79,7 @@ class Stream(NamedTuple):
 
     def exponential(self, i: ArrayLike, j: ArrayLike) -> Array:
         """Standard exponential draws."""
-        return -log(self.uniform(i, j))
+        return -positive_log(self.uniform(i, j))
 
     def normal(self, i: ArrayLike, j: ArrayLike) -> Array:
         """Standard normal draws by Box-Muller. They have float32's digits, and so are the same, in either precision."""
@@ -107,30 +107,6 @@ def counters(shape: Sequence[int]) -> Array:
 def _unit(word: Array, dtype: Any) -> Array:
     u = (word >> _U32(1)).astype(jnp.int32).astype(dtype) * 2.0**-31 + 2.0**-32
     return jnp.minimum(u, 1 - jnp.finfo(u.dtype).epsneg)
-
-
-def _polynomial(x: Array, coefficients: Sequence[Any]) -> Array:
-    """Estrin's scheme, whose short chains of dependent steps suit a kernel that waits on latency."""
-    if len(coefficients) == 1:
-        return coefficients[0]
-    pairs = [high * x + low for low, high in zip(coefficients[::2], coefficients[1::2])]
-    return _polynomial(x * x, pairs + list(coefficients[2 * len(pairs) :]))
-
-
-@functools.cache
-def _log_polynomial(degree: int) -> list[float]:
-    """log(1 + y) / y for 1 + y within sqrt(2) of 1."""
-    fit = np.polynomial.Chebyshev.interpolate(lambda y: np.log1p(y) / y, degree, domain=[0.5**0.5 - 1, 2**0.5 - 1])
-    return [float(c) for c in fit.convert(kind=np.polynomial.Polynomial).coef]
-
-
-def log(u: Array) -> Array:
-    """log(u) for u from 1e-37 to 1e37. XLA's own is scalar in float64, and a division would split the fused kernel."""
-    exponent = (lax.bitcast_convert_type(u.astype(jnp.float32), jnp.int32) - 0x3F3504F3) >> 23
-    y = u * lax.bitcast_convert_type((127 - exponent) << 23, jnp.float32).astype(u.dtype) - 1
-    return exponent.astype(u.dtype) * math.log(2) + y * _polynomial(
-        y, _log_polynomial(8 if u.dtype == jnp.float32 else 18)
-    )
 
 
 def _normal(stream: Stream, i: ArrayLike, j: ArrayLike) -> Array:
@@ -162,9 +138,8 @@ def _uniforms(radial: Array, angular: Array) -> tuple[Array, Array]:
 @jax.jit
 def _box_muller(u: Array, angle: Array) -> tuple[Array, Array]:
     """Two independent normals. The size of u sets their radius, and its sign picks the half of the turn."""
-    sine = angle * _polynomial(angle * angle, [(-1) ** j / math.factorial(2 * j + 1) for j in range(6)])
-    cosine = _polynomial(angle * angle, [(-1) ** j / math.factorial(2 * j) for j in range(7)])
-    radius = jnp.sqrt(-2 * log(jnp.abs(u)))
+    sine, cosine = sine_and_cosine(angle, 6)
+    radius = jnp.sqrt(-2 * positive_log(jnp.abs(u)))
     return radius * sine, jnp.where(u > 0, radius, -radius) * cosine
 
 

@@ -17,12 +17,11 @@ from jax import Array
 from jaxlc.numerics.batching import windows
 from jaxlc.numerics.compiling import entry, is_traced
 from jaxlc.numerics.machine import cores
+from jaxlc.numerics.memory import empty_result
 from jaxlc.numerics.xla import float_bytes, on_cpu
 
 T = TypeVar("T")
 _PIECE = 3 * 2**20  # bytes in a piece of the result: enough to hide a call's cost, and few enough to stay in the cache
-_ALIGNMENT = 64  # bytes; JAX adopts such memory without a copy
-_HUGE_PAGE = 2**21  # bytes; memory that fills whole ones takes far fewer page faults
 _SMALL = 2**14  # bytes, up to which copying a NumPy array for every piece costs less than one `device_put`
 _WORKERS = ThreadPoolExecutor(2**16, "jaxlc")  # it starts a thread only if none is idle, so no call waits for another
 
@@ -67,6 +66,7 @@ def in_pieces(
 ) -> T:
     """`kernel(shared, rows)` on every core, `width` rows at a time, where each row of the result needs only its own.
 
+    The results are NumPy arrays, which `jax.device_put` adopts without a copy if it `may_alias` them.
     A kernel may give its rows `last`: the copy that gathers them then transposes them too, which saves a pass.
     `in_place` is as for `compiler_options`.
     """
@@ -83,12 +83,12 @@ def in_pieces(
         found = jax.tree.map(by_row, _piece(leaves, part, kernel=kernel, structure=structure, in_place=in_place))
         with allocating:
             if not wholes:
-                wholes.append(jax.tree.map(lambda y: _empty((count, *y.shape[1:]), y.dtype), found))
+                wholes.append(jax.tree.map(lambda y: empty_result((count, *y.shape[1:]), y.dtype), found))
         for whole, y in zip(jax.tree.leaves(wholes), jax.tree.leaves(found)):
             whole[first : first + width] = y
 
     _share(fill, windows(count, width).tolist())
-    return jax.device_put(wholes[0], may_alias=True)
+    return wholes[0]
 
 
 def _share(job: Callable[[int], None], items: list[int]) -> None:
@@ -116,11 +116,3 @@ def _share(job: Callable[[int], None], items: list[int]) -> None:
 @functools.partial(entry, static=("kernel", "structure"), side_by_side=True, awaited=True)
 def _piece(leaves: list[Any], rows: Any, *, kernel: Callable[[Any, Any], T], structure: Any) -> T:
     return kernel(jax.tree.unflatten(structure, leaves), rows)
-
-
-def _empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    size = int(np.prod(shape)) * dtype.itemsize
-    unit = _HUGE_PAGE if size >= 2 * _HUGE_PAGE else _ALIGNMENT
-    memory = np.empty(size + 2 * unit, np.uint8)
-    start = -memory.ctypes.data % unit
-    return memory[start : start + size].view(dtype).reshape(shape)

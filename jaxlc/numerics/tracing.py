@@ -11,7 +11,7 @@ import enum
 import hashlib
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -27,19 +27,36 @@ _PLAIN = (type(None), bool, int, float, complex, str, enum.Enum, np.dtype)
 _PLACEMENT = ("sharding", "shardings", "layouts", "mesh")  # how the names of settings that change no value end
 _DERIVATIVES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")  # the settings that hold custom rules
 _CODE, _RULE = "code that cannot be compared", "a custom derivative"
+_BROAD = 64
 _SUMMARIES: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
 
 
-def has_loop(program: Jaxpr) -> bool:
-    """Whether there is a `scan` or a `while` anywhere in this program."""
-    here = any(step.primitive.name in ("scan", "while") for step in program.eqns)
-    return here or any(map(has_loop, subjaxprs(program)))
+class Traits(NamedTuple):
+    """What decides how a user's program is best compiled and run."""
+
+    loops: bool = False  # whether it has a `scan` or a `while`
+    broad: bool = False  # whether it has a product that gives `_BROAD` numbers or more
+    nested: bool = False  # whether it was traced inside the caller's own transformation
+
+
+def traits_of(program: Jaxpr) -> Traits:
+    """Those of this program, and of the programs in it."""
+    steps: list[Any] = list(_all_steps(program))
+    sizes = [step.outvars[0].aval.size for step in steps if step.primitive is lax.dot_general_p]
+    loops = any(step.primitive.name in ("scan", "while") for step in steps)
+    return Traits(loops, max(sizes, default=0) >= _BROAD, is_traced())
+
+
+def _all_steps(program: Jaxpr) -> Iterator[JaxprEqn]:
+    yield from program.eqns
+    for inner in subjaxprs(program):
+        yield from _all_steps(inner)
 
 
 def with_closure(function: Callable[..., T], *examples: Any) -> Callable[..., T]:
     """`function`, for arguments like `examples`, as a pytree whose leaves are all the arrays that it closes over."""
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
-    program, results = _emptied(closed), jax.tree.structure(shapes)
+    program, results = emptied(closed), jax.tree.structure(shapes)
 
     def call(arrays: list[Array], *args: Any) -> T:
         return jax.tree.unflatten(results, jax.core.eval_jaxpr(program, arrays, *jax.tree.leaves(args)))
@@ -47,7 +64,7 @@ def with_closure(function: Callable[..., T], *examples: Any) -> Callable[..., T]
     return jax.tree_util.Partial(call, list(closed.consts))
 
 
-def _emptied(closed: ClosedJaxpr) -> Jaxpr:
+def emptied(closed: ClosedJaxpr) -> Jaxpr:
     """The program without the arrays that it closes over. From JAX 0.11 it holds those, and would leak tracers."""
     return closed.jaxpr.with_consts([]) if hasattr(closed.jaxpr, "with_consts") else closed.jaxpr
 
@@ -63,7 +80,7 @@ def recorded(closed: ClosedJaxpr, origin: Hashable, first: Any) -> Callable[...,
     So programs of the same steps compile once. Two that hold Python code, such as a callback, are the same only if
     their `origin` is too. So are two with custom derivatives, if they may be differentiated.
     """
-    program = _emptied(closed)
+    program = emptied(closed)
     parts = list(_steps(program, _is_free))
     comparable = _CODE not in parts and not (_RULE in parts and is_traced())
     arrays = [np.array(array) if isinstance(array, np.ndarray) else array for array in closed.consts]

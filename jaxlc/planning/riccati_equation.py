@@ -72,7 +72,7 @@ def riccati(
 
     def solve(stiff: bool) -> Array:
         if threads_pay(count, width):
-            return in_pieces(_KERNELS[stiff], problem, batch, width)
+            return jax.device_put(in_pieces(_KERNELS[stiff], problem, batch, width), may_alias=True)
         return _whole(problem, batch, stiff=stiff)
 
     P = finite_or_stiff(solve, problem, lambda P: np.asarray(P)[:, 0])

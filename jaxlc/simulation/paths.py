@@ -62,13 +62,15 @@ def simulate(
             f"episodes={episodes:,} would return {episodes * numbers:,} numbers, but the limit is {MAX_NUMBERS:,}: "
             "simulate in batches, or use evaluate or study, which keep no paths"
         )
-    shared, width = (problem, diagonals(problem.cost), policy, key_or_default(key)), _width(numbers, episodes)
+    shared, traits = (problem, diagonals(problem.cost), policy, key_or_default(key)), policy.traits
+    width = _width(numbers, traits.broad, episodes)
     if threads_pay(episodes, width):
         kernel, numbered = _columns if numbers <= _SHORT else _rows, np.arange(episodes, dtype=np.uint32)
-        x, a, cost, *sizes = in_pieces(kernel, shared, numbered, width, kernel is _columns, policy.in_place)
-        t, growth = jnp.asarray(problem.times), np.max(sizes, axis=1)
+        *found, starts, ends = in_pieces(kernel, shared, numbered, width, kernel is _columns, traits.loops)
+        t, x, a, cost = jax.device_put((problem.times, *found), may_alias=True)
+        growth: Any = np.array([starts.max(), ends.max()])
     else:
-        t, x, a, cost, growth = _whole(shared, episodes=episodes, width=width, in_place=policy.in_place)
+        t, x, a, cost, growth = _whole(shared, episodes=episodes, width=width, in_place=traits.loops)
     if check.known(growth):
         require_bounded(problem, policy, *np.asarray(growth).tolist())
     return Paths(t, x, a, cost)
@@ -89,14 +91,14 @@ def _costs(problem: Problem, cost: Cost, tile: Tile) -> Array:
     return matmul(jnp.full((1, problem.steps), problem.dt), rates)[0] + final
 
 
-def _width(numbers: int, episodes: int) -> int:
+def _width(numbers: int, broad: bool, episodes: int) -> int:
     """How many episodes of this many `numbers` to simulate and transpose at a time.
 
     On a CPU it stops short of a power of two, since rows that far apart would evict each other from the cache.
-    Matrix products want a multiple of 64.
+    Matrix products want a multiple of 64, and XLA would hand those of a `broad` network to threads of its own.
     """
-    most = min(piece_width(numbers, 128), 4096, max(1, 2**24 // numbers))
-    width = most - (16 if numbers <= _SHORT else 64 if most > 128 else 0)
+    most = min(piece_width(numbers, 128), 512 if broad else 4096, max(1, 2**24 // numbers))
+    width = most - (16 if numbers <= _SHORT and not broad else 64 if most > 128 else 0)
     return width if episodes >= 2 * width and episodes * numbers > _ONE_TILE and on_cpu() else episodes
 
 

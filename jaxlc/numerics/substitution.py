@@ -1,0 +1,91 @@
+"""A user's function of one vector, on many, with quicker steps in place of those that XLA does slowly on a CPU.
+
+Some elementary functions go to the C library one number at a time, which takes up to thirty times as long as NumPy.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+
+from jaxlc.numerics import elementary
+from jaxlc.numerics.dense import matmul
+from jaxlc.numerics.derivatives import differentiated_as
+from jaxlc.numerics.tracing import Traits, emptied
+from jaxlc.numerics.xla import BEFORE_0_11, BEFORE_0_12, by_column, on_cpu, stored
+
+_Kernel = Callable[..., Array]
+_Rule = Callable[[JaxprEqn], _Kernel | None]  # what to compute in place of a step, if anything
+_VECTOR = 16  # numbers, below which nothing is gained
+_SINGLE, _DOUBLE = "float32", "float64"
+_ELEMENTARY: dict[tuple[Any, str], _Kernel] = {
+    (primitive, dtype): differentiated_as(plain, kernel)
+    for slow, primitive, plain, kernel, dtypes in (
+        (True, lax.tanh_p, lax.tanh, elementary.tanh, [_SINGLE]),
+        (BEFORE_0_12, lax.sin_p, lax.sin, elementary.sin, [_SINGLE]),
+        (BEFORE_0_12, lax.cos_p, lax.cos, elementary.cos, [_SINGLE]),
+        (BEFORE_0_12, lax.log_p, lax.log, elementary.log, [_DOUBLE]),
+        (BEFORE_0_12, lax.log1p_p, lax.log1p, elementary.log1p, [_SINGLE, _DOUBLE]),
+        (BEFORE_0_11, lax.atan_p, lax.atan, elementary.atan2, [_SINGLE, _DOUBLE]),
+        (BEFORE_0_11, lax.atan2_p, lax.atan2, elementary.atan2, [_SINGLE, _DOUBLE]),
+    )
+    for dtype in dtypes
+    if slow
+}
+
+
+def on_columns(function: Callable[[Array], Array], x: Array, traits: Traits) -> Array:
+    """`function` of each column of x, up to rounding, and with its own derivatives.
+
+    If it is `nested` in the caller's own transformation, tanh and the products stay. Without `compiler_options`, XLA
+    would split the kernels that replace them among threads, which costs more than they save.
+    """
+    if not on_cpu():
+        return by_column(function, x)
+    if BEFORE_0_11 and not (traits.nested or traits.broad):
+        function = functools.partial(_substituted, _matrix_first, function)
+    return _substituted(functools.partial(_elementary, nested=traits.nested), functools.partial(by_column, function), x)
+
+
+def _matrix_first(step: JaxprEqn) -> _Kernel | None:
+    """x W as W' x, which under `vmap` leaves the batch last. A broad W would take too long to transpose."""
+    if step.primitive is not lax.dot_general_p or step.params["dimension_numbers"] != (((0,), (0,)), ((), ())):
+        return None
+    x, W, result = _types([*step.invars, *step.outvars])
+    plain = (x.ndim, W.ndim) == (1, 2) and x.dtype == W.dtype == result.dtype and x.dtype in (_SINGLE, _DOUBLE)
+    return (lambda x, W: matmul(stored(W.T), x)) if plain else None
+
+
+def _elementary(step: JaxprEqn, nested: bool) -> _Kernel | None:
+    if len(step.outvars) != 1 or step.params.get("accuracy") or (nested and step.primitive is lax.tanh_p):
+        return None
+    (result,) = _types(step.outvars)
+    kernel = _ELEMENTARY.get((step.primitive, str(getattr(result, "dtype", None))))
+    return kernel if kernel and result.size >= _VECTOR else None
+
+
+def _types(values: list[Any]) -> list[Any]:
+    return [value.aval for value in values]
+
+
+def _substituted(rule: _Rule, function: Callable[[Array], Array], x: Array) -> Array:
+    """`function(x)` under the `rule`, which reaches into the functions and loops that it calls."""
+
+    def program(value: Any) -> Any:
+        if isinstance(value, Jaxpr):
+            return value.replace(eqns=list(map(replaced, value.eqns)))
+        return value.map_jaxpr(program) if isinstance(value, ClosedJaxpr) else value
+
+    def replaced(step: JaxprEqn) -> JaxprEqn:
+        if (kernel := rule(step)) is None:
+            return step.replace(params={name: program(setting) for name, setting in step.params.items()})
+        (call,) = jax.make_jaxpr(jax.jit(kernel))(*_types(step.invars)).eqns
+        return call.replace(invars=step.invars, outvars=step.outvars)
+
+    closed = jax.make_jaxpr(function)(x)
+    return jax.core.eval_jaxpr(program(emptied(closed)), closed.consts, x)[0]
