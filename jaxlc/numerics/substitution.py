@@ -10,11 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from jaxlc.numerics import elementary
-from jaxlc.numerics.dense import matmul
+from jaxlc.numerics.dense import UNROLLED, matmul
 from jaxlc.numerics.derivatives import differentiated_as
 from jaxlc.numerics.tracing import Traits, emptied
 from jaxlc.numerics.xla import BEFORE_0_11, BEFORE_0_12, by_column, on_cpu, stored
@@ -42,14 +43,29 @@ _ELEMENTARY: dict[tuple[Any, str], _Kernel] = {
 def on_columns(function: Callable[[Array], Array], x: Array, traits: Traits) -> Array:
     """`function` of each column of x, up to rounding, and with its own derivatives.
 
-    If it is `nested` in the caller's own transformation, tanh and the products stay. Without `compiler_options`, XLA
-    would split the kernels that replace them among threads, which costs more than they save.
+    If it is `nested` in the caller's own transformation, its tanh, sums and products stay. Without `compiler_options`,
+    XLA would split the kernels that replace them among threads, which costs more than they save.
     """
     if not on_cpu():
         return by_column(function, x)
-    if BEFORE_0_11 and not (traits.nested or traits.broad):
-        function = functools.partial(_substituted, _matrix_first, function)
-    return _substituted(functools.partial(_elementary, nested=traits.nested), functools.partial(by_column, function), x)
+
+    def before_mapping(step: JaxprEqn) -> _Kernel | None:
+        return _short_sum(step) or (_matrix_first(step) if BEFORE_0_11 and not traits.broad else None)
+
+    def after_mapping(step: JaxprEqn) -> _Kernel | None:
+        return None if traits.nested and step.primitive is lax.tanh_p else _elementary(step)
+
+    single = function if traits.nested else functools.partial(_substituted, before_mapping, function)
+    return _substituted(after_mapping, functools.partial(by_column, single), x)
+
+
+def _short_sum(step: JaxprEqn) -> _Kernel | None:
+    """The sum over the short side of a long array, written out, so that its vectors run along the batch."""
+    if step.primitive is not lax.reduce_sum_p or len(step.params["axes"]) != 1:
+        return None
+    (axis,), (x, result) = step.params["axes"], _types([*step.invars, *step.outvars])
+    short = 1 < x.shape[axis] <= 2 * UNROLLED and x.shape[axis] < result.size and x.dtype in (_SINGLE, _DOUBLE)
+    return (lambda x: stored(functools.reduce(lax.add, jnp.unstack(x, axis=axis)))) if short else None
 
 
 def _matrix_first(step: JaxprEqn) -> _Kernel | None:
@@ -61,12 +77,13 @@ def _matrix_first(step: JaxprEqn) -> _Kernel | None:
     return (lambda x, W: matmul(stored(W.T), x)) if plain else None
 
 
-def _elementary(step: JaxprEqn, nested: bool) -> _Kernel | None:
-    if len(step.outvars) != 1 or step.params.get("accuracy") or (nested and step.primitive is lax.tanh_p):
+def _elementary(step: JaxprEqn) -> _Kernel | None:
+    """The function of a vector for each column. XLA fuses that of a matrix with the sum that usually follows."""
+    if len(step.outvars) != 1 or step.params.get("accuracy"):
         return None
     (result,) = _types(step.outvars)
     kernel = _ELEMENTARY.get((step.primitive, str(getattr(result, "dtype", None))))
-    return kernel if kernel and result.size >= _VECTOR else None
+    return kernel if kernel and result.size >= _VECTOR and sum(size > 1 for size in result.shape) <= 2 else None
 
 
 def _types(values: list[Any]) -> list[Any]:

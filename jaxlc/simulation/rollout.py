@@ -58,13 +58,12 @@ def _feedback_rollout(scheme: Scheme, policy: Policy, stream: Stream, episodes: 
         i, t, free, z = inputs
         a = stored(policy.perturbed(t, x, z) if isinstance(policy, Dithered) else policy.act(t, x))
         total = with_chosen_noise(problem, i, x, a, free, stream, episodes)
-        # If x were stacked in a's shape, XLA would copy one's empty stack to the other, and move to its own threads.
-        return advance(scheme, i, x, a, total), (x[None], a, None if total is free else total)
+        return advance(scheme, i, x, a, total), (x, a, None if total is free else total)
 
     draws = normals(stream.branch(DITHER), episodes, problem.steps, problem.k * isinstance(policy, Dithered))
     inputs = jnp.arange(problem.steps), problem.times[:-1], noise, draws
     end, (x, a, total) = lax.scan(step, starts(scheme, stream, episodes), inputs)
-    return Tile(stored(jnp.concatenate([x[:, 0], end[None]])), a, noise if total is None else total)
+    return Tile(stored(jnp.concatenate([x, end[None]])), a, noise if total is None else total)
 
 
 def advance(scheme: Scheme, i: Array, x: Array, a: Array, noise: Array) -> Array:

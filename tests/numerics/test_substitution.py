@@ -24,6 +24,8 @@ FUNCTIONS = {
     "softplus and gelu": lambda x: jax.nn.softplus(x) - jax.nn.gelu(x),
     "waves": lambda x: jnp.sin(3 * x) * jnp.cos(x[0]) + jnp.log(1 + x * x),
     "angles": lambda x: jnp.arctan2(x, x[1]) + jnp.arctan2(0.5, x) + lax.atan2(x, 2.0) + jnp.arctan(x),
+    "radial": lambda x: jnp.asarray(W, float) @ jnp.exp(-((x[None] - jnp.asarray(W.T, float)) ** 2).sum(1) / 4),
+    "norms": lambda x: x * jnp.linalg.norm(x[:, None] - jnp.asarray(W, float), axis=0).mean(),
     "loop": lambda x: lax.scan(lambda y, _: (jnp.sin(y) + x, None), x, length=3)[0],
     "branch": lambda x: lax.cond(x[0] > 0, jnp.tanh, jnp.cos, x),
     "own derivative": straight_through,
