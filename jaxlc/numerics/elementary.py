@@ -1,4 +1,7 @@
-"""Elementary functions as plain arithmetic, which a CPU runs on whole vectors. Each is right to a few roundings."""
+"""Elementary functions as plain arithmetic, which a CPU runs on whole vectors.
+
+They are right to 4e-7 of their size in float32, and 4e-15 in float64. They must not be differentiated.
+"""
 
 from __future__ import annotations
 

@@ -16,24 +16,24 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from jaxlc.numerics import elementary
 from jaxlc.numerics.dense import UNROLLED, matmul
-from jaxlc.numerics.derivatives import differentiated_as
 from jaxlc.numerics.tracing import Traits, emptied
 from jaxlc.numerics.xla import BEFORE_0_11, BEFORE_0_12, by_column, on_cpu, stored
 
 _Kernel = Callable[..., Array]
 _Rule = Callable[[JaxprEqn], _Kernel | None]  # what to compute in place of a step, if anything
 _VECTOR = 16  # numbers, below which nothing is gained
+_ENTERED = ("jit", "custom_jvp_call", "custom_vjp_call", "scan")  # not `while`, which may end on the last digit
 _SINGLE, _DOUBLE = "float32", "float64"
 _ELEMENTARY: dict[tuple[Any, str], _Kernel] = {
-    (primitive, dtype): differentiated_as(plain, kernel)
-    for slow, primitive, plain, kernel, dtypes in (
-        (True, lax.tanh_p, lax.tanh, elementary.tanh, [_SINGLE]),
-        (BEFORE_0_12, lax.sin_p, lax.sin, elementary.sin, [_SINGLE]),
-        (BEFORE_0_12, lax.cos_p, lax.cos, elementary.cos, [_SINGLE]),
-        (BEFORE_0_12, lax.log_p, lax.log, elementary.log, [_DOUBLE]),
-        (BEFORE_0_12, lax.log1p_p, lax.log1p, elementary.log1p, [_SINGLE, _DOUBLE]),
-        (BEFORE_0_11, lax.atan_p, lax.atan, elementary.atan2, [_SINGLE, _DOUBLE]),
-        (BEFORE_0_11, lax.atan2_p, lax.atan2, elementary.atan2, [_SINGLE, _DOUBLE]),
+    (primitive, dtype): kernel
+    for slow, primitive, kernel, dtypes in (
+        (True, lax.tanh_p, elementary.tanh, [_SINGLE]),
+        (BEFORE_0_12, lax.sin_p, elementary.sin, [_SINGLE]),
+        (BEFORE_0_12, lax.cos_p, elementary.cos, [_SINGLE]),
+        (BEFORE_0_12, lax.log_p, elementary.log, [_DOUBLE]),
+        (BEFORE_0_12, lax.log1p_p, elementary.log1p, [_SINGLE, _DOUBLE]),
+        (BEFORE_0_11, lax.atan_p, elementary.atan2, [_SINGLE, _DOUBLE]),
+        (BEFORE_0_11, lax.atan2_p, elementary.atan2, [_SINGLE, _DOUBLE]),
     )
     for dtype in dtypes
     if slow
@@ -41,22 +41,19 @@ _ELEMENTARY: dict[tuple[Any, str], _Kernel] = {
 
 
 def on_columns(function: Callable[[Array], Array], x: Array, traits: Traits) -> Array:
-    """`function` of each column of x, up to rounding, and with its own derivatives.
+    """`function` of each column of x, up to rounding.
 
-    If it is `nested` in the caller's own transformation, its tanh, sums and products stay. Without `compiler_options`,
-    XLA would split the kernels that replace them among threads, which costs more than they save.
+    One that is `nested` in the caller's own transformation stays as it is, since it may be differentiated. The
+    `elementary` functions work on bits, and JAX drops a custom derivative from the second order of a loop.
     """
-    if not on_cpu():
+    if traits.nested or not on_cpu() or jax.config.values["jax_disable_jit"]:
         return by_column(function, x)
 
-    def before_mapping(step: JaxprEqn) -> _Kernel | None:
+    def layout(step: JaxprEqn) -> _Kernel | None:
         return _short_sum(step) or (_matrix_first(step) if BEFORE_0_11 and not traits.broad else None)
 
-    def after_mapping(step: JaxprEqn) -> _Kernel | None:
-        return None if traits.nested and step.primitive is lax.tanh_p else _elementary(step)
-
-    single = function if traits.nested else functools.partial(_substituted, before_mapping, function)
-    return _substituted(after_mapping, functools.partial(by_column, single), x)
+    laid_out = functools.partial(_substituted, layout, function)
+    return _substituted(_elementary, functools.partial(by_column, laid_out), x)
 
 
 def _short_sum(step: JaxprEqn) -> _Kernel | None:
@@ -91,7 +88,7 @@ def _types(values: list[Any]) -> list[Any]:
 
 
 def _substituted(rule: _Rule, function: Callable[[Array], Array], x: Array) -> Array:
-    """`function(x)` under the `rule`, which reaches into the functions and loops that it calls."""
+    """`function(x)` under the `rule`, which reaches into the steps that are `_ENTERED`."""
 
     def program(value: Any) -> Any:
         if isinstance(value, Jaxpr):
@@ -99,8 +96,10 @@ def _substituted(rule: _Rule, function: Callable[[Array], Array], x: Array) -> A
         return value.map_jaxpr(program) if isinstance(value, ClosedJaxpr) else value
 
     def replaced(step: JaxprEqn) -> JaxprEqn:
-        if (kernel := rule(step)) is None:
+        if step.primitive.name in _ENTERED:
             return step.replace(params={name: program(setting) for name, setting in step.params.items()})
+        if (kernel := rule(step)) is None:
+            return step
         (call,) = jax.make_jaxpr(jax.jit(kernel))(*_types(step.invars)).eqns
         return call.replace(invars=step.invars, outvars=step.outvars)
 

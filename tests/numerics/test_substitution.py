@@ -19,6 +19,9 @@ def straight_through(x):
 
 straight_through.defvjp(lambda x: (jnp.tanh(x), None), lambda _, g: (g,))
 
+rectified = jax.custom_jvp(lambda x: jnp.tanh(jnp.maximum(x, 0)))
+rectified.defjvps(lambda tangent, y, x: tangent * y)
+
 FUNCTIONS = {
     "network": lambda x: jnp.asarray(W, float) @ jnp.tanh(x @ jnp.asarray(W, float)),
     "softplus and gelu": lambda x: jax.nn.softplus(x) - jax.nn.gelu(x),
@@ -26,10 +29,12 @@ FUNCTIONS = {
     "angles": lambda x: jnp.arctan2(x, x[1]) + jnp.arctan2(0.5, x) + lax.atan2(x, 2.0) + jnp.arctan(x),
     "radial": lambda x: jnp.asarray(W, float) @ jnp.exp(-((x[None] - jnp.asarray(W.T, float)) ** 2).sum(1) / 4),
     "norms": lambda x: x * jnp.linalg.norm(x[:, None] - jnp.asarray(W, float), axis=0).mean(),
-    "loop": lambda x: lax.scan(lambda y, _: (jnp.sin(y) + x, None), x, length=3)[0],
+    "loop": lambda x: lax.scan(lambda y, _: (jnp.tanh(y) + x, None), x, length=3)[0],
     "branch": lambda x: lax.cond(x[0] > 0, jnp.tanh, jnp.cos, x),
     "own derivative": straight_through,
+    "rectified": rectified,
     "rematerialised": jax.checkpoint(jnp.sin),
+    "single precision": lambda x: jnp.tanh(jnp.sin(x.astype("float32"))).astype(float),
     "complex": lambda x: jnp.sin(lax.complex(x, x)).real,
     "integers": lambda x: x * ((x > 0).astype(int) @ jnp.ones((3, 3), int)).astype(float),
     "random": lambda x: x + jnp.tanh(jax.random.normal(jax.random.key(0), (3,))),
@@ -37,23 +42,37 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_values_and_derivatives_are_the_functions_own(name, precision):
-    x = jnp.asarray(np.random.default_rng(1).normal(size=(2, 3, 40)), float)
-
-    def results(mapped):
-        return jax.jit(jax.vmap(lambda x: (mapped(x), jax.grad(lambda x: (mapped(x) ** 2).sum())(x))))(x)
-
-    found = results(lambda x: on_columns(FUNCTIONS[name], x, Traits()))
-    tolerance = 100 * jnp.finfo(precision).eps
-    for ours, theirs in zip(found, results(jax.vmap(FUNCTIONS[name], 1, 1))):
-        np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * float(jnp.abs(theirs).max()))
+def test_values_are_the_functions_own(name, precision):
+    x = jnp.asarray(np.random.default_rng(1).normal(size=(3, 40)), float)
+    found, exact = jax.jit(lambda x: on_columns(FUNCTIONS[name], x, Traits()))(x), jax.vmap(FUNCTIONS[name], 1, 1)(x)
+    tolerance = 40 * jnp.finfo("float32" if name == "single precision" else precision).eps
+    np.testing.assert_allclose(found, exact, rtol=0, atol=tolerance * float(jnp.abs(exact).max()))
 
 
 @pytest.mark.skipif(not on_cpu(), reason="only a CPU's steps are replaced")
+@pytest.mark.parametrize("name", ["network", "loop", "own derivative", "rectified"])
 @pytest.mark.parametrize("nested", [False, True])
-def test_tanh_is_replaced_inside_calls_unless_nested(nested):
-    program = jax.jit(lambda x: on_columns(jax.jit(jax.nn.gelu), x, Traits(nested=nested))).lower(jnp.ones((3, 40)))
+def test_tanh_is_replaced_inside_calls_unless_nested(name, nested):
+    function = jax.jit(FUNCTIONS[name])
+    program = jax.jit(lambda x: on_columns(function, x, Traits(nested=nested))).lower(jnp.ones((3, 40)))
     assert ("stablehlo.tanh" in program.as_text()) == nested
+
+
+def test_a_policy_has_its_second_derivative_even_after_a_plain_call(x64):
+    problem = lc.Problem(lc.Dynamics(np.eye(3), np.eye(3), 1.0), lc.Cost(1.0, 1.0), steps=5)
+
+    def cost(scale):
+        return lc.simulate(problem, lambda t, x: jnp.arctan(scale * x) + jnp.log(1 + x * x), episodes=32).cost.mean()
+
+    differences = float(cost(1.001) - 2 * cost(1.0) + cost(0.999)) / 1e-6
+    assert float(jax.grad(jax.grad(cost))(1.0)) == pytest.approx(differences, rel=1e-5)
+
+
+def test_a_function_is_left_alone_while_it_is_debugged():
+    x = jnp.linspace(-1, 1, 120).reshape(3, 40)
+    with jax.disable_jit(), jax.debug_nans():
+        for function in FUNCTIONS["radial"], FUNCTIONS["softplus and gelu"]:
+            np.testing.assert_allclose(on_columns(function, x, Traits()), jax.vmap(function, 1, 1)(x), atol=1e-6)
 
 
 def test_traits():
