@@ -1,7 +1,7 @@
 """jaxlc against the fastest fair baseline on every kind of workload, in float32 and float64.
 
-Run as `python -m benchmarks.suite [--only TEXT] [--seed N] [--quick]`, on a CPU or a GPU. Each side of each row has a
-fresh process, so first calls and peak memory are its own. It fails if two sides compute different things.
+Run as `python -m benchmarks.suite [--only TEXT] [--seed N] [--policies] [--quick]`, on a CPU or a GPU. Each side of a
+row has a fresh process, so first calls and peak memory are its own. It fails if two sides compute different things.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import numpy as np
 
 from benchmarks import measure
 from benchmarks.baselines.lq import Chain
-from benchmarks.rows import kernels, studies
+from benchmarks.rows import kernels, policies, studies
 from benchmarks.rows.command import command
 from benchmarks.rows.row import Row, agree
 
@@ -63,7 +63,7 @@ def rows(seed: int) -> list[Row]:
         kernels.simulate(Chain(24, 8), 10_000),
         kernels.simulate_grid(50_000),
         kernels.simulate_neural(12, 10_000),
-        kernels.simulate_network(12, 10_000),
+        policies.network(Chain(12, 12), (64, 64), "tanh", 10_000),
         kernels.identify(6, 2000),
         command(),
         *(_random_row(np.random.default_rng([seed, index])) for index in range(3)),
@@ -95,7 +95,8 @@ def quick_rows() -> list[Row]:
         kernels.simulate(small, 2000, jax_too=True),
         kernels.simulate_grid(2000),
         kernels.simulate_neural(4, 1000, rounds=4),
-        kernels.simulate_network(2, 1000),
+        policies.network(Chain(2, 2), (64, 64), "tanh", 1000),
+        policies.radial_basis(Chain(2, 1), 8, 1000),
         kernels.identify(2, 20),
     ]
 
@@ -116,19 +117,19 @@ def _work(row: Row, side: str, precision: str) -> dict[str, Any]:
     return {"first": first, "warm": warm, "memory": memory, "findings": program.findings(result)}
 
 
-def _measured(index: int, side: str, precision: str, seed: int) -> dict[str, Any]:
-    worker = [sys.executable, "-m", "benchmarks.suite", "--seed", str(seed), "--worker", str(index), side, precision]
+def _measured(index: int, side: str, precision: str) -> dict[str, Any]:
+    worker = [sys.executable, "-m", "benchmarks.suite", *sys.argv[1:], "--worker", str(index), side, precision]
     environment = os.environ | {"JAX_ENABLE_X64": str(int(precision == "float64")), "JAX_ENABLE_COMPILATION_CACHE": "0"}
     return json.loads(subprocess.run(worker, env=environment, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def _compare(index: int, row: Row, seed: int) -> bool:
+def _compare(index: int, row: Row) -> bool:
     """Print the row. A float32 run has to beat the baselines of both precisions."""
     sides = [(name, "float64") for name in row.baselines] + [(name, "float32") for name in row.single]
-    theirs = {side: _measured(index, *side, seed) for side in sides}
+    theirs = {side: _measured(index, *side) for side in sides}
     cells, same = [row.name], True
     for precision in PRECISIONS:
-        ours = _measured(index, "jaxlc", precision, seed)
+        ours = _measured(index, "jaxlc", precision)
         same &= all(agree(ours["findings"], found["findings"]) for found in theirs.values())
         best = min((side for side in sides if precision in (side[1], "float32")), key=lambda side: theirs[side]["warm"])
         cells += [
@@ -150,11 +151,13 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="only check that the sides agree, at small sizes")
     parser.add_argument("--only", default="", help="run the rows whose name holds this text")
     parser.add_argument("--seed", type=int, default=0, help="draws the random rows")
+    parser.add_argument("--policies", action="store_true", help="run the table of the caller's own policies instead")
     parser.add_argument("--worker", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    table = policies.rows() if arguments.policies else rows(arguments.seed)
     if arguments.worker:
         index, side, precision = arguments.worker
-        print(json.dumps(_work(rows(arguments.seed)[int(index)], side, precision)))
+        print(json.dumps(_work(table[int(index)], side, precision)))
         return
     if arguments.quick:
         differing = [row.name for row in quick_rows() if not _check(row)]
@@ -165,8 +168,8 @@ def main() -> None:
         text for bits in PRECISIONS for text in ("fastest baseline", f"jaxlc {bits} (first call, peak)", "ratio")
     ]
     print(measure.table_row(["workload", *columns]), measure.table_row(["---"] * 7), sep="\n", flush=True)
-    chosen = [(index, row) for index, row in enumerate(rows(arguments.seed)) if arguments.only in row.name]
-    if not all([_compare(index, row, arguments.seed) for index, row in chosen]):
+    chosen = [(index, row) for index, row in enumerate(table) if arguments.only in row.name]
+    if not all([_compare(index, row) for index, row in chosen]):
         sys.exit("the results differ in the rows marked")
 
 

@@ -188,27 +188,20 @@ def simulate_neural(n: int, episodes: int, rounds: int = 40) -> Row:
     return Row(title, _simulated(problem, trained, episodes), {"NumPy": in_numpy}, ("NumPy",))
 
 
-def simulate_network(n: int, episodes: int) -> Row:
-    """Paths under the caller's own network, with two hidden layers of 64."""
-    chain, rng = Chain(n, n), np.random.default_rng(0)
-    layers = [rng.normal(size=shape) / shape[1] ** 0.5 for shape in ((64, n), (64, 64), (n, 64))]
-
-    def network(xp: Any, precision: str) -> Callable[[Any, Any], Any]:
-        first, second, last = (xp.asarray(layer, precision) for layer in layers)
-        return lambda t, x: last @ xp.tanh(second @ xp.tanh(first @ x))
+def simulate_function(name: str, chain: Chain, build: Callable[[Any, str], Any], episodes: int) -> Row:
+    """Paths under the caller's own policy, which `build` makes from a library, NumPy or jax.numpy, and a precision."""
 
     def ours(precision: str) -> Program:
         import jax.numpy as jnp
 
-        return _simulated(chain.problem, lambda _: network(jnp, precision), episodes)(precision)
+        return _simulated(chain.problem, lambda _: build(jnp, precision), episodes)(precision)
 
     def in_numpy(precision: str) -> Program:
-        policy = network(np, precision)
+        policy = build(np, precision)
         return Program(lambda: with_numpy.simulate(_in(precision, chain), policy, episodes), _paths, False)
 
-    return Row(
-        f"`simulate`, the caller's own network: n={n}, {episodes:,} episodes", ours, {"NumPy": in_numpy}, ("NumPy",)
-    )
+    title = f"`simulate`, the caller's own {name}: n={chain.n}, k={chain.k}, {episodes:,} episodes"
+    return Row(title, ours, {"NumPy": in_numpy}, ("NumPy",))
 
 
 def identify(n: int, episodes: int) -> Row:
