@@ -22,7 +22,7 @@ from jaxlc.numerics.compiling import entry
 from jaxlc.numerics.dense import apply
 from jaxlc.numerics.random import Stream, counters
 from jaxlc.numerics.substitution import on_columns
-from jaxlc.numerics.tracing import Traits, traits_of
+from jaxlc.numerics.traits import Traits, traits_of
 from jaxlc.numerics.xla import stored
 
 

@@ -18,7 +18,9 @@ T = TypeVar("T")
 _LARGE = 128  # the order of a product that XLA shares among cores
 
 
-def compiler_options(side_by_side: bool = False, in_place: bool = False, large: bool = False) -> dict[str, Any] | None:
+def compiler_options(
+    side_by_side: bool = False, in_place: bool = False, large: bool = False, unshared: bool = False
+) -> dict[str, Any] | None:
     """Options for a program that jaxlc compiles itself: full-width vectors, and a compilation half as long.
 
     Args:
@@ -27,6 +29,8 @@ def compiler_options(side_by_side: bool = False, in_place: bool = False, large: 
         in_place: it holds a user's loop, whose kernels do not work `apart` and so need the default emitters.
         large: it multiplies large float32 matrices, which Eigen shares among cores better than YNNPACK did before
             JAX 0.12.
+        unshared: it multiplies them while its copies keep every core busy. Only Eigen can be told not to share them,
+            which pays before JAX 0.11.
     """
     if not on_cpu():
         return None
@@ -38,7 +42,9 @@ def compiler_options(side_by_side: bool = False, in_place: bool = False, large: 
     if BEFORE_0_11 and not in_place:
         skipped.append("reshape-mover")  # it would undo `by_column`
         options["xla_cpu_use_fusion_emitters"] = False
-    if large and BEFORE_0_12:
+    if unshared and BEFORE_0_11:
+        options["xla_cpu_multi_thread_eigen"] = False
+    if (unshared and BEFORE_0_11) or (large and BEFORE_0_12):
         options["xla_cpu_experimental_ynn_fusion_type"] = ""
     return options | {"xla_disable_hlo_passes": ",".join(skipped)} if skipped else options
 
@@ -79,8 +85,8 @@ def entry(
     """`jax.jit` for the kernel of a public function. The `static` arguments must be passed by name.
 
     Called from ordinary code it compiles with `compiler_options`, which JAX allows only on the outermost `jit`.
-    A call may pass those `in_place`, and the `order` of its matrices. A kernel is `awaited` if it is brief, and its
-    result is wanted at once: the call then returns only when it is done.
+    A call may pass those `in_place` and `unshared`, and the `order` of its matrices. A kernel is `awaited` if it is
+    brief, and its result is wanted at once: the call then returns only when it is done.
     """
     nested = jax.jit(function, static_argnames=static)
 
@@ -94,9 +100,10 @@ def entry(
         return jax.jit(alone, static_argnames=static, compiler_options=compiler_options(side_by_side, *traits))
 
     @functools.wraps(function)
-    def call(*args: Any, in_place: bool = False, order: int = 0, **named: Any) -> T:
+    def call(*args: Any, in_place: bool = False, unshared: bool = False, order: int = 0, **named: Any) -> T:
         if is_traced():
             return nested(*fresh(*args), **named)
-        return outermost(in_place, order >= _LARGE and float_bytes() == 4)(*args, **named)
+        single = float_bytes() == 4  # Eigen is slow in float64
+        return outermost(in_place, single and order >= _LARGE, single and unshared)(*args, **named)
 
     return call

@@ -16,7 +16,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from jaxlc.numerics import elementary
 from jaxlc.numerics.dense import UNROLLED, matmul
-from jaxlc.numerics.tracing import Traits, emptied
+from jaxlc.numerics.tracing import emptied
+from jaxlc.numerics.traits import Traits
 from jaxlc.numerics.xla import BEFORE_0_11, BEFORE_0_12, by_column, on_cpu, stored
 
 _Kernel = Callable[..., Array]

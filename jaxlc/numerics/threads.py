@@ -62,13 +62,13 @@ def threads_pay(count: int, width: int) -> bool:
 
 
 def in_pieces(
-    kernel: Callable[[Any, Any], T], shared: Any, rows: Any, width: int, last: bool = False, in_place: bool = False
+    kernel: Callable[[Any, Any], T], shared: Any, rows: Any, width: int, last: bool = False, **hints: bool
 ) -> T:
     """`kernel(shared, rows)` on every core, `width` rows at a time, where each row of the result needs only its own.
 
     The results are NumPy arrays, which `jax.device_put` adopts without a copy if it `may_alias` them.
     A kernel may give its rows `last`: the copy that gathers them then transposes them too, which saves a pass.
-    `in_place` is as for `compiler_options`.
+    The `hints` are for `entry`.
     """
     rows, (leaves, structure) = jax.tree.map(np.asarray, rows), jax.tree.flatten(shared)
     leaves = [jax.device_put(x) if isinstance(x, np.ndarray) and x.nbytes > _SMALL else x for x in leaves]
@@ -80,7 +80,7 @@ def in_pieces(
 
     def fill(first: int) -> None:
         part = jax.tree.map(lambda whole: whole[first : first + width], rows)
-        found = jax.tree.map(by_row, _piece(leaves, part, kernel=kernel, structure=structure, in_place=in_place))
+        found = jax.tree.map(by_row, _piece(leaves, part, kernel=kernel, structure=structure, **hints))
         with allocating:
             if not wholes:
                 wholes.append(jax.tree.map(lambda y: empty_result((count, *y.shape[1:]), y.dtype), found))

@@ -11,13 +11,13 @@ import enum
 import hashlib
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, subjaxprs
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from jaxlc.numerics.compiling import is_traced
 from jaxlc.numerics.random import is_typed_key
@@ -27,30 +27,7 @@ _PLAIN = (type(None), bool, int, float, complex, str, enum.Enum, np.dtype)
 _PLACEMENT = ("sharding", "shardings", "layouts", "mesh")  # how the names of settings that change no value end
 _DERIVATIVES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")  # the settings that hold custom rules
 _CODE, _RULE = "code that cannot be compared", "a custom derivative"
-_BROAD = 64
 _SUMMARIES: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
-
-
-class Traits(NamedTuple):
-    """What decides how a user's program is best compiled and run."""
-
-    loops: bool = False  # whether it has a `scan` or a `while`
-    broad: bool = False  # whether it has a product that gives `_BROAD` numbers or more
-    nested: bool = False  # whether it was traced inside the caller's own transformation
-
-
-def traits_of(program: Jaxpr) -> Traits:
-    """Those of this program, and of the programs in it."""
-    steps: list[Any] = list(_all_steps(program))
-    sizes = [step.outvars[0].aval.size for step in steps if step.primitive is lax.dot_general_p]
-    loops = any(step.primitive.name in ("scan", "while") for step in steps)
-    return Traits(loops, max(sizes, default=0) >= _BROAD, is_traced())
-
-
-def _all_steps(program: Jaxpr) -> Iterator[JaxprEqn]:
-    yield from program.eqns
-    for inner in subjaxprs(program):
-        yield from _all_steps(inner)
 
 
 def with_closure(function: Callable[..., T], *examples: Any) -> Callable[..., T]:

@@ -66,7 +66,8 @@ def simulate(
     width = _width(numbers, traits.broad, episodes)
     if threads_pay(episodes, width):
         kernel, numbered = _columns if numbers <= _SHORT else _rows, np.arange(episodes, dtype=np.uint32)
-        *found, starts, ends = in_pieces(kernel, shared, numbered, width, kernel is _columns, traits.loops)
+        hints = {"in_place": traits.loops, "unshared": traits.heavy}
+        *found, starts, ends = in_pieces(kernel, shared, numbered, width, kernel is _columns, **hints)
         t, x, a, cost = jax.device_put((problem.times, *found), may_alias=True)
         growth: Any = np.array([starts.max(), ends.max()])
     else:

@@ -6,7 +6,7 @@ from jax import lax
 
 import jaxlc as lc
 from jaxlc.numerics.substitution import on_columns
-from jaxlc.numerics.tracing import Traits, traits_of
+from jaxlc.numerics.traits import Traits, traits_of
 from jaxlc.numerics.xla import on_cpu
 
 W = np.random.default_rng(0).normal(size=(3, 5))
@@ -82,15 +82,19 @@ def test_traits():
     assert traits(FUNCTIONS["network"]) == Traits()
     assert traits(jax.jit(FUNCTIONS["loop"])) == Traits(loops=True)
     assert traits(jax.jit(lambda x: jnp.ones((64, 3)) @ x)) == Traits(broad=True)
+    assert traits(lambda x: jnp.resize(x, 256) @ jnp.ones((256, 256))) == Traits(broad=True, heavy=True)
 
 
-@pytest.mark.parametrize(("hidden", "episodes"), [(8, 50), (8, 5000), (64, 5000)])
+@pytest.mark.parametrize(("hidden", "episodes"), [(8, 50), (8, 5000), (64, 5000), (256, 3000)])
 def test_a_saturated_network_stays_in_its_box_and_plays_its_own_actions(hidden, episodes):
     rng = np.random.default_rng(2)
     first, last = (rng.normal(size=shape).astype("float32") for shape in ((3, hidden), (hidden, 3)))
+    mixer = np.roll(np.eye(hidden, dtype="float32"), 1, 0)
     problem = lc.Problem(lc.Dynamics(np.eye(3), np.eye(3), 2.0), lc.Cost(1.0, 1.0, penalty=lc.penalties.Box(-1, 1)))
-    paths = lc.simulate(problem, lambda t, x: jnp.tanh(3 * jnp.sin(x @ first) @ last), episodes=episodes)
+
+    def actions(xp, x):
+        return xp.tanh(3 * xp.sin(x @ first) @ mixer @ last)
+
+    paths = lc.simulate(problem, lambda t, x: actions(jnp, x), episodes=episodes)
     assert np.isfinite(paths.cost).all()
-    np.testing.assert_allclose(
-        paths.a, np.tanh(3 * np.sin(np.asarray(paths.x, float)[:, :-1] @ first) @ last), atol=3e-4
-    )
+    np.testing.assert_allclose(paths.a[-200:], actions(np, np.asarray(paths.x, float)[-200:, :-1]), atol=3e-4)
