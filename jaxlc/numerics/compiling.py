@@ -16,6 +16,7 @@ from jaxlc.numerics.xla import BEFORE_0_11, BEFORE_0_12, float_bytes, on_cpu
 
 T = TypeVar("T")
 _LARGE = 128  # the order of a product that XLA shares among cores
+_EIGEN: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": ""}  # for every product
 
 
 def compiler_options(
@@ -42,10 +43,10 @@ def compiler_options(
     if BEFORE_0_11 and not in_place:
         skipped.append("reshape-mover")  # it would undo `by_column`
         options["xla_cpu_use_fusion_emitters"] = False
+    if large and BEFORE_0_12:
+        options |= _EIGEN
     if unshared and BEFORE_0_11:
-        options["xla_cpu_multi_thread_eigen"] = False
-    if (unshared and BEFORE_0_11) or (large and BEFORE_0_12):
-        options["xla_cpu_experimental_ynn_fusion_type"] = ""
+        options |= _EIGEN | {"xla_cpu_multi_thread_eigen": False}
     return options | {"xla_disable_hlo_passes": ",".join(skipped)} if skipped else options
 
 

@@ -65,9 +65,8 @@ def gamma(stream: Stream, i: Array, j: Array, shape: Array) -> Array:
         attempt, drawn = carry
         y = stored(stream.branch(2 * attempt).normal(i, j) * spread)
         series = y**4 * (-1 / 4 + y * (1 / 5 + y * (-1 / 6 + y * (1 / 7 - y / 8))))
-        remainder = jnp.where(
-            jnp.abs(y) < 0.03, series, positive_log(jnp.maximum(1 + y, 1e-30)) - y + y**2 / 2 - y**3 / 3
-        )
+        direct = positive_log(jnp.maximum(1 + y, 1e-30)) - y + y**2 / 2 - y**3 / 3
+        remainder = jnp.where(jnp.abs(y) < 0.03, series, direct)
         # What is left of the exponential past the threshold is again exponential, and serves as U.
         spare = stored(stream.branch(2 * attempt + 1).exponential(i, j) + 3 * d * remainder)
         value = d * (1 + y) ** 3 * jnp.exp(-spare * boost)

@@ -24,16 +24,16 @@ _TANH = (
 )
 
 
-def polynomial(x: Array, coefficients: Sequence[Any]) -> Array:
-    """Estrin's scheme, whose short chains of dependent steps suit a kernel that waits on latency."""
+def _estrin(x: Array, coefficients: Sequence[Any]) -> Array:
+    """A polynomial by Estrin's scheme, whose short chains of dependent steps suit a kernel that waits on latency."""
     if len(coefficients) == 1:
         return coefficients[0]
     pairs = [high * x + low for low, high in zip(coefficients[::2], coefficients[1::2])]
-    return polynomial(x * x, pairs + list(coefficients[2 * len(pairs) :]))
+    return _estrin(x * x, pairs + list(coefficients[2 * len(pairs) :]))
 
 
 def _horner(x: Array, coefficients: Sequence[Any]) -> Array:
-    """The same `polynomial` with the fewest steps, which suits a short kernel."""
+    """The same by Horner's scheme, with the fewest steps, which suits a short kernel."""
     return coefficients[0] if len(coefficients) == 1 else _horner(x, coefficients[1:]) * x + coefficients[0]
 
 
@@ -46,8 +46,8 @@ def _fitted(function: Callable[[Any], Any], degree: int, low: float, high: float
 
 def sine_and_cosine(angle: Array, terms: int) -> tuple[Array, Array]:
     """Their Taylor series, to the powers 2 `terms` - 1 and 2 `terms`."""
-    sine = angle * polynomial(angle * angle, [(-1) ** j / math.factorial(2 * j + 1) for j in range(terms)])
-    return sine, polynomial(angle * angle, [(-1) ** j / math.factorial(2 * j) for j in range(terms + 1)])
+    sine = angle * _estrin(angle * angle, [(-1) ** j / math.factorial(2 * j + 1) for j in range(terms)])
+    return sine, _estrin(angle * angle, [(-1) ** j / math.factorial(2 * j) for j in range(terms + 1)])
 
 
 def sin(x: Array, quarters: int = 0) -> Array:
@@ -98,7 +98,7 @@ def atan2(y: Array, x: Array | float = 1.0) -> Array:
     slope = jnp.where(steep, along, up) / jnp.where(steep, up, along)
     slope = jnp.where(up == along, jnp.sign(up), slope)
     series = _fitted(_atan_ratio, 8 if y.dtype == jnp.float32 else 20, 0, 1)
-    angle = slope + slope * (slope * slope) * polynomial(slope * slope, series)
+    angle = slope + slope * (slope * slope) * _estrin(slope * slope, series)
     angle = jnp.where(steep, math.pi / 2 - angle, angle)
     return jnp.copysign(jnp.where(jnp.signbit(x), math.pi - angle, angle), y)
 
@@ -134,7 +134,7 @@ def _log_ratio(y: np.ndarray) -> np.ndarray:
 
 def _logarithm(exponent: Array, y: Array) -> Array:
     series = _fitted(_log_ratio, 8 if y.dtype == jnp.float32 else 18, 0.5**0.5 - 1, 2**0.5 - 1)
-    return exponent * math.log(2) + y * polynomial(y, series)
+    return exponent * math.log(2) + y * _estrin(y, series)
 
 
 def _with_ends(u: Array, logarithm: Array) -> Array:
