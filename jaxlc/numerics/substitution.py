@@ -51,7 +51,9 @@ def on_columns(function: Callable[[Array], Array], x: Array, traits: Traits) -> 
         return by_column(function, x)
 
     def layout(step: JaxprEqn) -> _Kernel | None:
-        return _short_sum(step) or (_matrix_first(step) if BEFORE_0_11 and not traits.broad else None)
+        return (
+            _short_sum(step) or _short_sort(step) or (_matrix_first(step) if BEFORE_0_11 and not traits.broad else None)
+        )
 
     laid_out = functools.partial(_substituted, layout, function)
     return _substituted(_elementary, functools.partial(by_column, laid_out), x)
@@ -64,6 +66,26 @@ def _short_sum(step: JaxprEqn) -> _Kernel | None:
     (axis,), (x, result) = step.params["axes"], _types([*step.invars, *step.outvars])
     short = 1 < x.shape[axis] <= 2 * UNROLLED and x.shape[axis] < result.size and x.dtype in (_SINGLE, _DOUBLE)
     return (lambda x: stored(functools.reduce(lax.add, jnp.unstack(x, axis=axis)))) if short else None
+
+
+def _short_sort(step: JaxprEqn) -> _Kernel | None:
+    """The sort of one short vector."""
+    if step.primitive is not lax.sort_p or len(step.invars) != 1:
+        return None
+    (x,) = _types(step.invars)
+    return _by_rank if x.ndim == 1 and 1 < x.size <= 2 * UNROLLED and x.dtype in (_SINGLE, _DOUBLE) else None
+
+
+def _by_rank(x: Array) -> Array:
+    """x in JAX's order, where NaN is last and ties keep their places, by counting what precedes each entry."""
+
+    def less(a: Array, b: Array) -> Array:
+        return (a < b) | (jnp.isnan(b) & ~jnp.isnan(a))
+
+    places = jnp.arange(len(x), dtype=x.dtype)
+    before = (jnp.where(j < places, ~less(x, x[j]), less(x[j], x)).astype(x.dtype) for j in range(len(x)))
+    ranks = stored(functools.reduce(lax.add, before))
+    return functools.reduce(lambda found, j: jnp.where(ranks[j] == places, x[j], found), range(len(x)), x)
 
 
 def _matrix_first(step: JaxprEqn) -> _Kernel | None:

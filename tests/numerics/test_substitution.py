@@ -75,6 +75,14 @@ def test_a_function_is_left_alone_while_it_is_debugged():
             np.testing.assert_allclose(on_columns(function, x, Traits()), jax.vmap(function, 1, 1)(x), atol=1e-6)
 
 
+@pytest.mark.parametrize("n", [2, 5, 16])
+def test_a_short_sort_orders_ties_and_nan_as_numpy_does(n, precision):
+    x = np.random.default_rng(n).choice([-np.inf, -1, -0.0, 0.0, 0.5, 2, np.inf, np.nan], (n, 200)).astype(precision)
+    found, exact = jax.jit(lambda x: on_columns(jnp.sort, x, Traits()))(x), np.sort(x, axis=0, kind="stable")
+    np.testing.assert_array_equal(found, exact)
+    np.testing.assert_array_equal(np.signbit(found), np.signbit(exact))
+
+
 def test_traits():
     def traits(function):
         return traits_of(jax.make_jaxpr(function)(jnp.ones(3)).jaxpr)
