@@ -43,7 +43,7 @@ def evaluate(
         return _exact(problem, policy, order=problem.n)
     from jaxlc.evaluation.monte_carlo import sampled_cost
 
-    return sampled_cost(problem, policy, key, episodes=episodes, in_place=policy.traits.loops)
+    return sampled_cost(problem, policy, key, episodes=episodes, in_place=policy.in_place)
 
 
 @functools.partial(entry, awaited=True)

@@ -46,6 +46,11 @@ class Policy(eqx.Module):
         return Traits()
 
     @property
+    def in_place(self) -> bool:
+        """Whether it runs a loop of the user's; see `compiler_options`."""
+        return self.traits.loops
+
+    @property
     def feedback(self) -> AffinePolicy:
         """An `affine` policy as K x + offset."""
         raise TypeError(f"a {type(self).__name__} is not affine")

@@ -62,16 +62,16 @@ def simulate(
             f"episodes={episodes:,} would return {episodes * numbers:,} numbers, but the limit is {MAX_NUMBERS:,}: "
             "simulate in batches, or use evaluate or study, which keep no paths"
         )
-    shared, traits = (problem, diagonals(problem.cost), policy, key_or_default(key)), policy.traits
-    width = _width(numbers, traits.broad, episodes)
+    shared = problem, diagonals(problem.cost), policy, key_or_default(key)
+    width = _width(numbers, policy.traits.broad, episodes)
     if threads_pay(episodes, width):
         kernel, numbered = _columns if numbers <= _SHORT else _rows, np.arange(episodes, dtype=np.uint32)
-        hints = {"in_place": traits.loops, "unshared": traits.heavy}
+        hints = {"in_place": policy.in_place, "unshared": policy.traits.heavy}
         *found, starts, ends = in_pieces(kernel, shared, numbered, width, kernel is _columns, **hints)
         t, x, a, cost = jax.device_put((problem.times, *found), may_alias=True)
         growth: Any = np.array([starts.max(), ends.max()])
     else:
-        t, x, a, cost, growth = _whole(shared, episodes=episodes, width=width, in_place=traits.loops)
+        t, x, a, cost, growth = _whole(shared, episodes=episodes, width=width, in_place=policy.in_place)
     if check.known(growth):
         require_bounded(problem, policy, *np.asarray(growth).tolist())
     return Paths(t, x, a, cost)
