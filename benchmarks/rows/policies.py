@@ -31,7 +31,8 @@ def network(chain: Chain, hidden: tuple[int, ...], activation: str, episodes: in
 
         def policy(t: Any, x: Any) -> Any:
             for layer in inner:
-                x = _ACTIVATIONS[activation](xp, layer @ x)
+                x = layer @ x  # which frees the last layer; with three alive, NumPy keeps fetching fresh memory
+                x = _ACTIVATIONS[activation](xp, x)
             return last @ x
 
         return policy
