@@ -36,7 +36,7 @@ def apply(matrix: ArrayLike, columns: Array) -> Array:
         return matrix * columns
     matrix = matrix.reshape((1,) * (columns.ndim - matrix.ndim) + matrix.shape)
     if matrix.shape[-1] <= UNROLLED:
-        return _by_sum(matrix, columns)
+        return by_sum(matrix, columns)
     return (_by_stored_sum if is_mid_sized(max(matrix.shape[-2:]), columns.shape[-1]) else _by_library)(matrix, columns)
 
 
@@ -50,7 +50,7 @@ def is_mid_sized(order: int, columns: int) -> bool:
     return order <= 2 * UNROLLED and 256 <= columns * float_bytes() <= 2048 and on_cpu()
 
 
-def _by_sum(matrix: Array, columns: Array) -> Array:
+def by_sum(matrix: Array, columns: Array) -> Array:
     """`apply`, written out. A long sum is split, so that a CPU need not wait for one term to add the next."""
     terms = [matrix[..., :, j : j + 1] * columns[..., j : j + 1, :] for j in range(matrix.shape[-1])]
     chains = 1 if len(terms) <= UNROLLED else 3
@@ -64,7 +64,7 @@ def _by_library(matrix: Array, columns: Array) -> Array:
 
 
 # The adjoint of a long written-out sum pads every term, which is slow.
-_by_stored_sum = differentiated_as(_by_library, jax.jit(lambda *factors: stored(_by_sum(*factors))))
+_by_stored_sum = differentiated_as(_by_library, jax.jit(lambda *factors: stored(by_sum(*factors))))
 
 
 def row(table: Array, i: Array) -> Array:

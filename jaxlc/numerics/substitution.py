@@ -15,13 +15,14 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from jaxlc.numerics import elementary
-from jaxlc.numerics.dense import UNROLLED, matmul
+from jaxlc.numerics.dense import UNROLLED, by_sum, matmul
 from jaxlc.numerics.tracing import emptied
 from jaxlc.numerics.traits import Traits
 from jaxlc.numerics.xla import BEFORE_0_11, BEFORE_0_12, by_column, on_cpu, stored
 
 _Kernel = Callable[..., Array]
 _Rule = Callable[[JaxprEqn], _Kernel | None]  # what to compute in place of a step, if anything
+_SHORT = 2 * UNROLLED  # terms, up to which a sum is written out
 _VECTOR = 16  # numbers, below which nothing is gained
 _ENTERED = ("jit", "custom_jvp_call", "custom_vjp_call", "scan")  # not `while`, which may end on the last digit
 _SINGLE, _DOUBLE = "float32", "float64"
@@ -55,8 +56,11 @@ def on_columns(function: Callable[[Array], Array], x: Array, traits: Traits) -> 
             _short_sum(step) or _short_sort(step) or (_matrix_first(step) if BEFORE_0_11 and not traits.broad else None)
         )
 
+    def arithmetic(step: JaxprEqn) -> _Kernel | None:
+        return _elementary(step) or (_short_product(step) if BEFORE_0_11 and traits.plain else None)
+
     laid_out = functools.partial(_substituted, layout, function)
-    return _substituted(_elementary, functools.partial(by_column, laid_out), x)
+    return _substituted(arithmetic, functools.partial(by_column, laid_out), x)
 
 
 def _short_sum(step: JaxprEqn) -> _Kernel | None:
@@ -64,7 +68,7 @@ def _short_sum(step: JaxprEqn) -> _Kernel | None:
     if step.primitive is not lax.reduce_sum_p or len(step.params["axes"]) != 1:
         return None
     (axis,), (x, result) = step.params["axes"], _types([*step.invars, *step.outvars])
-    short = 1 < x.shape[axis] <= 2 * UNROLLED and x.shape[axis] < result.size and x.dtype in (_SINGLE, _DOUBLE)
+    short = 1 < x.shape[axis] <= _SHORT and x.shape[axis] < result.size and x.dtype in (_SINGLE, _DOUBLE)
     return (lambda x: stored(functools.reduce(lax.add, jnp.unstack(x, axis=axis)))) if short else None
 
 
@@ -73,7 +77,7 @@ def _short_sort(step: JaxprEqn) -> _Kernel | None:
     if step.primitive is not lax.sort_p or len(step.invars) != 1:
         return None
     (x,) = _types(step.invars)
-    return _by_rank if x.ndim == 1 and 1 < x.size <= 2 * UNROLLED and x.dtype in (_SINGLE, _DOUBLE) else None
+    return _by_rank if x.ndim == 1 and 1 < x.size <= _SHORT and x.dtype in (_SINGLE, _DOUBLE) else None
 
 
 def _by_rank(x: Array) -> Array:
@@ -104,6 +108,17 @@ def _elementary(step: JaxprEqn) -> _Kernel | None:
     (result,) = _types(step.outvars)
     kernel = _ELEMENTARY.get((step.primitive, str(getattr(result, "dtype", None))))
     return kernel if kernel and result.size >= _VECTOR and sum(size > 1 for size in result.shape) <= 2 else None
+
+
+def _short_product(step: JaxprEqn) -> _Kernel | None:
+    """W x for a few float32 rows, written out. XLA fuses it with the activation, which pays if that is `plain`."""
+    if step.primitive is not lax.dot_general_p or step.params["dimension_numbers"] != (((1,), (0,)), ((), ())):
+        return None
+    W, x, result = _types([*step.invars, *step.outvars])
+    short = W.ndim == 2 and 0 < x.shape[0] <= _SHORT and x.size >= _VECTOR * x.shape[0]
+    if not (short and x.dtype == W.dtype == result.dtype == _SINGLE):
+        return None
+    return lambda W, x: by_sum(W, x.reshape(len(x), -1)).reshape(result.shape)
 
 
 def _types(values: list[Any]) -> list[Any]:

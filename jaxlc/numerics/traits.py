@@ -10,6 +10,8 @@ from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
 
 from jaxlc.numerics.compiling import is_traced
 
+_PLAIN = {"dot_general", "add", "mul", "neg", "tanh", "max", "min", "convert_element_type", "jit", "custom_jvp_call"}
+
 
 class Traits(NamedTuple):
     """Of a program for one state."""
@@ -17,6 +19,7 @@ class Traits(NamedTuple):
     loops: bool = False  # it has a `scan` or a `while`
     broad: bool = False  # it has a product that gives 64 numbers or more
     heavy: bool = False  # it multiplies by a matrix as large as 256 x 256, which XLA shares among threads
+    plain: bool = False  # it has only the short steps of a tanh or ReLU network
     nested: bool = False  # it was traced inside the caller's own transformation
 
 
@@ -28,6 +31,7 @@ def traits_of(program: Jaxpr) -> Traits:
         loops=any(step.primitive.name in ("scan", "while") for step in steps),
         broad=any(step.outvars[0].aval.size >= 64 for step in products),
         heavy=any(factor.aval.size >= 256**2 for step in products for factor in step.invars),
+        plain=all(step.primitive.name in _PLAIN for step in steps),
         nested=is_traced(),
     )
 

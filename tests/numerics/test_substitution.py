@@ -44,7 +44,10 @@ FUNCTIONS = {
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_values_are_the_functions_own(name, precision):
     x = jnp.asarray(np.random.default_rng(1).normal(size=(3, 40)), float)
-    found, exact = jax.jit(lambda x: on_columns(FUNCTIONS[name], x, Traits()))(x), jax.vmap(FUNCTIONS[name], 1, 1)(x)
+    found, exact = (
+        jax.jit(lambda x: on_columns(FUNCTIONS[name], x, Traits(plain=True)))(x),
+        jax.vmap(FUNCTIONS[name], 1, 1)(x),
+    )
     tolerance = 40 * jnp.finfo("float32" if name == "single precision" else precision).eps
     np.testing.assert_allclose(found, exact, rtol=0, atol=tolerance * float(jnp.abs(exact).max()))
 
@@ -84,13 +87,14 @@ def test_a_short_sort_orders_ties_and_nan_as_numpy_does(n, precision):
 
 
 def test_traits():
-    def traits(function):
-        return traits_of(jax.make_jaxpr(function)(jnp.ones(3)).jaxpr)
+    def traits(function, size=3):
+        return traits_of(jax.make_jaxpr(function)(jnp.ones(size)).jaxpr)
 
-    assert traits(FUNCTIONS["network"]) == Traits()
+    narrow, broad, heavy = (jnp.ones(shape) for shape in ((5, 3), (64, 3), (256, 256)))
+    assert traits(lambda x: jax.nn.relu(narrow @ jnp.tanh(x) + 1)) == Traits(plain=True)
     assert traits(jax.jit(FUNCTIONS["loop"])) == Traits(loops=True)
-    assert traits(jax.jit(lambda x: jnp.ones((64, 3)) @ x)) == Traits(broad=True)
-    assert traits(lambda x: jnp.resize(x, 256) @ jnp.ones((256, 256))) == Traits(broad=True, heavy=True)
+    assert traits(jax.jit(lambda x: jnp.sin(broad @ x))) == Traits(broad=True)
+    assert traits(lambda x: x @ heavy, 256) == Traits(broad=True, heavy=True, plain=True)
 
 
 @pytest.mark.parametrize(("hidden", "episodes"), [(8, 50), (8, 5000), (64, 5000), (256, 3000)])
