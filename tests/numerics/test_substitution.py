@@ -71,6 +71,17 @@ def test_a_policy_has_its_second_derivative_even_after_a_plain_call(x64):
     assert float(jax.grad(jax.grad(cost))(1.0)) == pytest.approx(differences, rel=1e-5)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_function_that_switches_to_float64_keeps_its_digits():
+    def excess(x):
+        with jax.enable_x64(True):
+            y = x.astype("float64")
+            return lax.sub(lax.log1p(y), y).astype("float32")
+
+    x = np.full((3, 40), 2.0**-20, np.float32)
+    np.testing.assert_allclose(jax.jit(lambda x: on_columns(excess, x, Traits()))(x), -(2.0**-41), rtol=1e-5)
+
+
 def test_a_function_is_left_alone_while_it_is_debugged():
     x = jnp.linspace(-1, 1, 120).reshape(3, 40)
     with jax.disable_jit(), jax.debug_nans():
