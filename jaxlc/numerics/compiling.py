@@ -35,7 +35,9 @@ def compiler_options(
     """
     if not on_cpu():
         return None
-    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
+    options: dict[str, Any] = {"xla_backend_optimization_level": 1}
+    if BEFORE_0_11 or not BEFORE_0_12:  # JAX 0.11 gets arctangents wrong on such vectors
+        options["xla_cpu_prefer_vector_width"] = 512
     skipped = []
     if side_by_side:
         skipped.append("cpu-parallel-task-assigner")

@@ -1,10 +1,12 @@
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxlc.numerics import elementary
+from jaxlc.numerics.compiling import entry
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.75, 10.0, 1e-30, -1e30, np.inf, -np.inf, np.nan]
 
@@ -55,3 +57,12 @@ def test_atan2_in_every_quadrant_and_on_their_edges(precision):
     found, exact = np.asarray(jax.jit(elementary.atan2)(y, x)), np.arctan2(y.astype(float), x.astype(float))
     assert_close(found, exact, 4e-7 if precision == "float32" else 4e-15)
     np.testing.assert_array_equal(np.signbit(found)[exact == 0], np.signbit(exact)[exact == 0])
+
+
+@pytest.mark.parametrize("side_by_side", [False, True])
+def test_xlas_own_functions_are_right_under_the_compiler_options(side_by_side, precision):
+    names = "sin cos tan arcsin arccos arctan sinh cosh tanh arcsinh arctanh exp expm1 log log1p cbrt"
+    x = np.linspace(0.05, 0.9, 96, dtype=precision).reshape(3, 32)
+    found = entry(lambda x: [getattr(jnp, name)(x) for name in names.split()], side_by_side=side_by_side)(x)
+    for name, values in zip(names.split(), found):
+        np.testing.assert_allclose(values, getattr(np, name)(x), rtol=1e-5, err_msg=name)
