@@ -15,10 +15,11 @@ from jax import Array, lax
 from jaxlc.analysis.slopes import log_log_slope
 from jaxlc.learning.state import regularised_solve
 from jaxlc.model import validation as check
+from jaxlc.model.callables import as_policy
 from jaxlc.model.functions import replace, varies
 from jaxlc.model.jumps import CompoundPoisson
 from jaxlc.model.marks import Weibull
-from jaxlc.model.policies import Policy, as_policy
+from jaxlc.model.policies import Policy
 from jaxlc.model.problem import Problem, require_problem
 from jaxlc.numerics.compiling import entry
 from jaxlc.numerics.random import Stream, counters, key_or_default

@@ -12,7 +12,8 @@ import numpy as np
 from jax import Array
 
 from jaxlc.model import validation as check
-from jaxlc.model.policies import Policy, as_policy
+from jaxlc.model.callables import as_policy
+from jaxlc.model.policies import Policy
 from jaxlc.model.problem import Problem, require_problem
 from jaxlc.model.quadratic import tabulated
 from jaxlc.numerics.batching import lanewise

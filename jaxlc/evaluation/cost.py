@@ -12,7 +12,8 @@ from jax import Array
 from jaxlc.evaluation.affine import affine_cost
 from jaxlc.evaluation.estimate import Estimate
 from jaxlc.model import validation as check
-from jaxlc.model.policies import Policy, as_policy
+from jaxlc.model.callables import as_policy
+from jaxlc.model.policies import Policy
 from jaxlc.model.problem import Problem, require_problem
 from jaxlc.numerics.compiling import entry, fresh
 from jaxlc.numerics.random import key_or_default

@@ -15,7 +15,8 @@ from jaxlc.learning.learner import Learner
 from jaxlc.learning.referee import Batch, Optimum, gap_of, is_affine, play, with_engine
 from jaxlc.learning.result import Result
 from jaxlc.learning.state import State
-from jaxlc.model.policies import Policy, as_policy
+from jaxlc.model.callables import as_policy
+from jaxlc.model.policies import Policy
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.random import Stream
 from jaxlc.simulation.path_engine import MAX_BATCH

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -15,14 +14,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxlc.model import validation as check
-from jaxlc.model.functions import Coefficient, Function, Varying, at, coefficient, floats, replace, shaped
+from jaxlc.model.functions import Coefficient, Varying, at, coefficient, replace, shaped
 from jaxlc.model.hamiltonian import best_action
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.compiling import entry
 from jaxlc.numerics.dense import apply
 from jaxlc.numerics.random import Stream, counters
-from jaxlc.numerics.substitution import on_columns
-from jaxlc.numerics.traits import Traits, traits_of
+from jaxlc.numerics.traits import Traits
 from jaxlc.numerics.xla import stored
 
 
@@ -231,47 +229,3 @@ class Dithered(Policy):
 
     def for_steps(self, problem: Problem) -> Self:
         return replace(self, plan=self.plan.for_steps(problem))
-
-
-class _Pointwise(Policy):
-    """A user's function of one time and one state. One that JAX cannot trace is called back on the host."""
-
-    function: Function
-    k: int = eqx.field(static=True)
-    traceable: bool = eqx.field(static=True)
-    found: Traits = eqx.field(static=True)
-
-    @property
-    def traits(self) -> Traits:
-        return self.found
-
-    def act(self, t: Array, x: Array) -> Array:
-        def action(state: Array) -> Array:
-            return jnp.asarray(self.function(t, state)).astype(float).reshape(self.k)
-
-        if self.traceable:
-            return on_columns(action, x, self.found)
-
-        def on_host(function: Function, t: Array, x: Array) -> np.ndarray:
-            actions = [np.reshape(function(float(t), state), self.k) for state in np.array(x).T]
-            return np.array(actions, x.dtype).T
-
-        result = jax.ShapeDtypeStruct((self.k, x.shape[1]), x.dtype)
-        return jax.pure_callback(on_host, result, self.function, t, x, vmap_method="sequential")
-
-
-def as_policy(policy: Policy | Callable[[Any, Any], Any], problem: Problem) -> Policy:
-    """Any callable (t, x) -> a as a `Policy` that fits `problem`."""
-    if isinstance(policy, Policy):
-        return type(policy).bound(policy, problem)  # equinox takes as long to bind a method as a small simulation
-    function = Function("policy", policy)
-    try:
-        program = function.traced("policy", *floats((), (problem.n,)))
-    except TypeError:
-        shape, traceable, traits = np.shape(policy(0.0, np.zeros(problem.n))), False, Traits()
-    else:
-        function = function.frozen(program)
-        shape, traceable, traits = program.out_avals[0].shape, True, traits_of(program.jaxpr)
-    if shape != (problem.k,) and (shape, problem.k) != ((), 1):
-        raise ValueError(f"policy(t, x) must return an action of shape ({problem.k},), but returns shape {shape}")
-    return _Pointwise(function, problem.k, traceable, traits)

@@ -14,9 +14,10 @@ from jaxlc.evaluation.certificate import duality
 from jaxlc.evaluation.cost import evaluate
 from jaxlc.evaluation.estimate import Estimate
 from jaxlc.model import validation as check
+from jaxlc.model.callables import as_policy
 from jaxlc.model.convexity import require_convex
 from jaxlc.model.functions import replace
-from jaxlc.model.policies import Plan, Policy, as_policy
+from jaxlc.model.policies import Plan, Policy
 from jaxlc.model.problem import Problem, require_problem
 from jaxlc.model.running import reads
 from jaxlc.numerics.random import key_or_default

@@ -10,7 +10,8 @@ from jax import Array
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 
-from jaxlc.model.policies import Policy, as_policy
+from jaxlc.model.callables import as_policy
+from jaxlc.model.policies import Policy
 from jaxlc.model.problem import Problem, require_problem
 from jaxlc.planning.dispatch import plan
 from jaxlc.report.canvas import Picture, canvas, heading

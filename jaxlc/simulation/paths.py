@@ -12,10 +12,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlc.model import validation as check
+from jaxlc.model.callables import as_policy
 from jaxlc.model.columns import total
 from jaxlc.model.cost import Cost, diagonals
 from jaxlc.model.functions import replace
-from jaxlc.model.policies import Policy, as_policy
+from jaxlc.model.policies import Policy
 from jaxlc.model.problem import Problem, require_problem
 from jaxlc.numerics.batching import in_windows
 from jaxlc.numerics.compiling import entry

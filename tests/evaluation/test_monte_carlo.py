@@ -8,7 +8,7 @@ import pytest
 import jaxlc as lc
 from jaxlc.evaluation.gap import sampled_gap
 from jaxlc.evaluation.monte_carlo import sampled_cost
-from jaxlc.model.policies import as_policy
+from jaxlc.model.callables import as_policy
 from jaxlc.numerics.loops import bounded_loop
 from jaxlc.numerics.random import Stream
 

@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 
 import jaxlc as lc
-from jaxlc.model.policies import as_policy
+from jaxlc.model.callables import as_policy
 
 PROBLEM = lc.Problem(lc.Dynamics(np.eye(2), 1.0, 0.5), lc.Cost(1.0, 1.0), x0=1.0, steps=4)
 
