@@ -69,7 +69,7 @@ class Case:
             jumps=lc.CompoundPoisson(self.jump_rate, marks) if self.jump_rate else None,
         )
         cost = lc.Cost(Q=self.q, R=self.r, G=self.g, penalty=functools.reduce(operator.add, terms) if terms else None)
-        return lc.Problem(dynamics, cost, horizon=self.horizon, x0=self.x0, steps=steps)
+        return lc.Problem(dynamics, cost, horizon=self.horizon, x0=self.x0, steps=steps, scheme="euler")
 
 
 # fmt: off
@@ -132,4 +132,5 @@ def stacked(blocks: Sequence[Case], rotation: np.ndarray, steps: int = 100) -> l
         horizon=blocks[0].horizon,
         x0=rotation @ column("x0"),
         steps=steps,
+        scheme="euler",
     )

@@ -56,7 +56,7 @@ def _random_lq(seed: int, n: int, k: int, horizon: float, jumps: bool = False, g
     law = lc.CompoundPoisson(2.0, lc.marks.Normal(0.2, 0.16)) if jumps else None
     cost = lc.Cost(rng.uniform(0.2, 1.5), rng.uniform(0.3, 1.5), rng.uniform(0, 1))
     problem = lc.Problem(
-        lc.Dynamics(A, B, rng.uniform(0.4, 1), jumps=law), cost, horizon, seed % 2 * rng.normal(size=n), 50
+        lc.Dynamics(A, B, rng.uniform(0.4, 1), jumps=law), cost, horizon, seed % 2 * rng.normal(size=n), 50, "euler"
     )
     near = seed % 3 == 0
     A0, B0 = (near * truth + (0.3 if near else 1) * rng.normal(size=truth.shape) for truth in (A, B))
@@ -99,7 +99,7 @@ def unstable() -> None:
 
 def unexplored() -> lc.Problem:
     """Two actuators, of which the guess B0 = (1, 0) believes the stronger to be dead, so greedy play never tries it."""
-    return lc.Problem(lc.Dynamics([[1.0]], [1.0, 2.0], 1.0), lc.Cost(1.0, 1.0, 1.0), steps=50)
+    return lc.Problem(lc.Dynamics([[1.0]], [1.0, 2.0], 1.0), lc.Cost(1.0, 1.0, 1.0), steps=50, scheme="euler")
 
 
 def exploration() -> None:
@@ -121,7 +121,10 @@ def sparse_system(n: int) -> lc.Problem:
     """A ring in which each state feels its two neighbours, and every other state has an actuator."""
     shift = np.roll(np.eye(n), 1, axis=1)
     return lc.Problem(
-        lc.Dynamics(0.5 * (np.eye(n) + shift - shift.T), np.eye(n)[:, ::2], 1.0), lc.Cost(1, 1, 1), steps=50
+        lc.Dynamics(0.5 * (np.eye(n) + shift - shift.T), np.eye(n)[:, ::2], 1.0),
+        lc.Cost(1, 1, 1),
+        steps=50,
+        scheme="euler",
     )
 
 
@@ -129,7 +132,7 @@ def estimators() -> None:
     """The jump-robust fit and the LASSO, each against the default ridge."""
     A, B = np.hsplit(Chain().theta, [3])
     jumps = lc.CompoundPoisson(2.0, lc.marks.Normal(1.5, 0.25))
-    problem = lc.Problem(lc.Dynamics(A, B, 1.0, jumps=jumps), lc.Cost(0.1, 1.0), 1.5, x0=1.0)
+    problem = lc.Problem(lc.Dynamics(A, B, 1.0, jumps=jumps), lc.Cost(0.1, 1.0), 1.5, x0=1.0, scheme="euler")
     errors = []
     for estimator in lc.estimators.Ridge(), lc.estimators.JumpRobust():
         learner = lc.Learner(*np.hsplit(Chain().guess, [3]), estimator=estimator)

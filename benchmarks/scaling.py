@@ -42,7 +42,7 @@ def paper_study(runs: int, double: bool = True, x0: float = 0.0, episodes: int =
     import jax
 
     model, (A0, B0) = Chain().problem(), np.hsplit(Chain().guess, 2)
-    problem, learner = lc.Problem(model.dynamics, model.cost, model.horizon, x0), lc.gls(A0, B0)
+    problem, learner = lc.Problem(model.dynamics, model.cost, model.horizon, x0, scheme="euler"), lc.gls(A0, B0)
     with jax.enable_x64(double):
         return lc.study(problem, learner, episodes=episodes, runs=runs, **options)
 

@@ -30,6 +30,7 @@ from .model.policies import Plan as Plan
 from .model.policies import Policy as Policy
 from .model.problem import Gaussian as Gaussian
 from .model.problem import Problem as Problem
+from .model.tables import Table as Table
 from .planning.certification import certify as certify
 from .planning.dispatch import plan as plan
 from .planning.grid import GridPlanner as GridPlanner

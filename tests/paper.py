@@ -11,7 +11,9 @@ JUMPS = lc.CompoundPoisson(2.0, lc.marks.Normal(0.0, 0.25))
 
 
 def paper(jumps=None, x0=0.0, sigma=1.0, **settings):
-    return lc.Problem(lc.Dynamics(A, np.eye(3), sigma, jumps=jumps), lc.Cost(Q=0.1, R=1.0), 1.5, x0, **settings)
+    return lc.Problem(
+        lc.Dynamics(A, np.eye(3), sigma, jumps=jumps), lc.Cost(Q=0.1, R=1.0), 1.5, x0, **{"scheme": "euler"} | settings
+    )
 
 
 def of_time(value):

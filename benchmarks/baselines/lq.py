@@ -55,7 +55,8 @@ class Chain:
 
         jumps = lc.CompoundPoisson(self.rate, lc.marks.Normal(0.0, self.jump_std**2)) if self.rate else None
         A, B = np.hsplit(self.theta, [self.n])
-        return lc.Problem(lc.Dynamics(A, B, 1.0, jumps=jumps), lc.Cost(self.q, 1.0), self.horizon, steps=self.steps)
+        dynamics = lc.Dynamics(A, B, 1.0, jumps=jumps)
+        return lc.Problem(dynamics, lc.Cost(self.q, 1.0), self.horizon, steps=self.steps, scheme="euler")
 
 
 def doubling(first: int, phases: int) -> list[int]:

@@ -124,7 +124,7 @@ def _bounded(chain: Chain) -> Any:
     import jaxlc as lc
 
     cost = lc.Cost(chain.q, 1.0, penalty=lc.penalties.Box(-1.0, 1.0))
-    return lc.Problem(chain.problem().dynamics, cost, chain.horizon, steps=chain.steps)
+    return lc.Problem(chain.problem().dynamics, cost, chain.horizon, steps=chain.steps, scheme="euler")
 
 
 def simulate(chain: Chain, episodes: int, jax_too: bool = False) -> Row:

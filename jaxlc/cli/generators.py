@@ -1,47 +1,22 @@
-"""What a study file can generate instead of listing: systems, random matrices, and tables over time."""
+"""What a study file can generate instead of listing: systems and random matrices."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxlc.learning.learner import Learner
 from jaxlc.model import validation as check
 from jaxlc.model.functions import replace
-from jaxlc.model.policies import interpolate
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.random import Stream, counters
 
 MAX_STATES = 2000
 TRUTH = "truth"
 _DRAWN = ("A", "B", "A0", "B0")
-
-
-class Table(eqx.Module):
-    """A coefficient with these `values` at these `times`: linear between them, or in steps with `hold`."""
-
-    times: Array
-    values: Array
-    hold: bool = eqx.field(static=True)
-
-    def __init__(self, times: Any, values: Any, hold: bool = False) -> None:
-        self.times, self.values, self.hold = check.real("times", times), check.real("values", values), hold
-        if self.times.ndim != 1 or len(self.times) < 2 or not np.all(np.diff(self.times) > 0):
-            raise ValueError(f"times must list at least two times that increase, but got {times!r:.60}")
-        if self.values.shape[:1] != self.times.shape:
-            raise ValueError(
-                f"values must have an entry for each of the {len(self.times)} times, but has shape {self.values.shape}"
-            )
-
-    def __call__(self, t: Array) -> Array:
-        if not self.hold:
-            return interpolate(self.times, self.values, t)
-        # A time on the grid counts as having reached a switch that it misses only by rounding.
-        return self.values[(t + 4 * jnp.finfo(t.dtype).eps * jnp.abs(t) >= self.times[1:]).sum()]
 
 
 class Random(eqx.Module):

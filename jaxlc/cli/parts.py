@@ -118,5 +118,5 @@ def part(slot: str, value: Any, where: str) -> Any:
     timed = "kind" not in value and slot in _TIME_DEPENDENT
     if "times" in table and slot in ("A", "B"):
         raise SettingError(where, "must be constant to be learned; give one matrix")
-    constructor = generators.Table if timed else constructor_of(slot, value.get("kind"), where)
+    constructor = jaxlc.Table if timed else constructor_of(slot, value.get("kind"), where)
     return call(constructor, arguments(constructor, table, where), where)

@@ -16,13 +16,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlc.model.functions import Function, replace
+from jaxlc.model.pace import Resolution
 from jaxlc.model.policies import Plan, Policy
 from jaxlc.model.problem import Problem, require_problem
 from jaxlc.studies.files import replacing
 
-FORMAT, VERSION = "jaxlc-policy", 1
+FORMAT, VERSION = "jaxlc-policy", 2
 MAX_BYTES = 2**32
 _PACKAGES = ("jaxlc.model.", "jaxlc.planning.", "jaxlc.numerics.")
+
+
+# The fields that a type has gained since version 1, with the values that leave a stored policy as it was.
+_ADDED: dict[str, dict[str, Any]] = {
+    "Problem": {"automatic": False, "timeline": None, "resolution": Resolution()},
+}
 
 
 def save_policy(path: str | os.PathLike[str], policy: Policy) -> None:
@@ -83,9 +90,9 @@ def load_policy(path: str | os.PathLike[str], problem: Problem | None = None) ->
                 return problem
             case {"module": module, "type": name, "fields": fields}:
                 kind: Any = module.startswith(_PACKAGES) and getattr(importlib.import_module(module), name, None)
-                if not _is_ours(kind) or set(fields) != set(_fields(kind)):
+                values = _ADDED.get(name, {}) | {field: built(value) for field, value in fields.items()}
+                if not _is_ours(kind) or set(values) != set(_fields(kind)):
                     raise ValueError(f"{path} describes a {module}.{name} that this version of jaxlc does not have")
-                values = {field: built(value) for field, value in fields.items()}
                 return kind(**values) if issubclass(kind, tuple) else replace(object.__new__(kind), **values)
         return node
 

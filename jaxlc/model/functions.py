@@ -13,6 +13,7 @@ from jax.extend.core import ClosedJaxpr
 from jax.typing import ArrayLike
 
 from jaxlc.model import validation as check
+from jaxlc.model.tables import Table
 from jaxlc.numerics.tracing import digest_of, recorded
 
 M = TypeVar("M", bound=eqx.Module)
@@ -82,7 +83,7 @@ def _hashable(leaf: Any) -> Any:
 class Varying(eqx.Module):
     """A coefficient that depends on time, read by the same rules as a constant one of its `shape`."""
 
-    function: Function
+    function: Function | Table
     name: str = eqx.field(static=True)
     shape: check.Shape = eqx.field(static=True)
 
@@ -102,6 +103,8 @@ def coefficient(name: str, value: Any) -> Coefficient:
     """`value` as a constant array, or as a function of time."""
     if isinstance(value, Varying):
         return value
+    if isinstance(value, Table):
+        return Varying(value, name, value.values.shape[1:])
     if not callable(value):
         return check.real(name, value)
     function, shape = Function(name, value).fitted(name, ())
@@ -112,7 +115,7 @@ def shaped(name: str, value: Coefficient, shape: check.Shape) -> Coefficient:
     """The coefficient `value` with this shape; see `validation.conform`."""
     if not isinstance(value, Varying):
         return check.conform(name, value, shape)
-    value = replace(value, shape=shape)
+    value = replace(value, name=name, shape=shape)
     jax.eval_shape(value, 0.0)
     return value
 
@@ -127,7 +130,12 @@ def along(value: Coefficient, times: Array) -> Array:
     return jax.vmap(value)(times) if isinstance(value, Varying) else value[None]
 
 
+def varying_parts(*values: Any) -> list[Varying]:
+    """The coefficients in these pytrees that depend on time."""
+    leaves = jax.tree.leaves(values, is_leaf=lambda node: isinstance(node, Varying))
+    return [leaf for leaf in leaves if isinstance(leaf, Varying)]
+
+
 def varies(*values: Any) -> bool:
     """Whether any coefficient in these pytrees depends on time."""
-    leaves = jax.tree.leaves(values, is_leaf=lambda node: isinstance(node, Varying))
-    return any(isinstance(leaf, Varying) for leaf in leaves)
+    return bool(varying_parts(*values))

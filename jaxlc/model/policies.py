@@ -17,6 +17,7 @@ from jaxlc.model import validation as check
 from jaxlc.model.functions import Coefficient, Varying, at, coefficient, replace, shaped
 from jaxlc.model.hamiltonian import best_action
 from jaxlc.model.problem import Problem
+from jaxlc.model.tables import interpolate
 from jaxlc.numerics.compiling import entry
 from jaxlc.numerics.dense import apply
 from jaxlc.numerics.random import Stream, counters
@@ -74,17 +75,6 @@ class Policy(eqx.Module):
 def _act_on_rows(policy: Policy, t: Array, x: Array) -> Array:
     x = jnp.atleast_1d(x).astype(float)
     return policy.act(jnp.asarray(t, float), x.reshape(-1, x.shape[-1]).T).T.reshape(*x.shape[:-1], -1)
-
-
-def interpolate(times: Array, values: Array, t: ArrayLike) -> Array:
-    """`values` [len(times), ...] at the time t: linear between the `times`, and held outside them."""
-    times, values = jnp.asarray(times), jnp.asarray(values)
-    right = jnp.searchsorted(times, t, side="right", method="compare_all" if len(times) <= 512 else "scan")
-    right = jnp.clip(right, 1, len(times) - 1)
-    width = times[right] - times[right - 1]
-    weight = (t - times[right - 1]) / jnp.where(width > 0, width, 1.0)
-    weight = jnp.where(t >= times[right], 1.0, jnp.where(weight < 0, 0.0, weight))
-    return (1 - weight) * values[right - 1] + weight * values[right]
 
 
 class AffinePolicy(Policy):

@@ -12,8 +12,11 @@ from jax import Array
 from jaxlc.model import validation as check
 from jaxlc.model.cost import Cost
 from jaxlc.model.dynamics import Dynamics
-from jaxlc.model.functions import Coefficient, Varying, along, replace
+from jaxlc.model.functions import Coefficient, along, replace, varying_parts
 from jaxlc.model.marks import Normal
+from jaxlc.model.pace import STEPS, Resolution, pace_of, resolution_for, steps_for
+from jaxlc.model.probes import timed_probes
+from jaxlc.model.timeline import Timeline, timeline_of
 
 Gaussian = Normal
 SCHEMES = ("euler", "exact")
@@ -28,8 +31,10 @@ class Problem(eqx.Module):
         cost: f and g. Simulating needs none.
         horizon: T.
         x0: the start [n], or `Gaussian(mean, cov)`.
-        steps: how many equal steps an episode is simulated and observed in.
-        scheme: "euler" (Euler-Maruyama), or "exact" (the exact transition, with the action held over the step).
+        steps: how many equal steps an episode is simulated and observed in. If `scheme` is omitted too, the default
+            is as many as the problem needs, from 100 to 10,000. Otherwise, or if its numbers are traced, it is 100.
+        scheme: "exact" (the exact transition, with the action held over the step), or "euler" (Euler-Maruyama).
+            The default is "exact", except under a `ControlledDiffusion`.
     """
 
     dynamics: Dynamics
@@ -38,6 +43,9 @@ class Problem(eqx.Module):
     x0: Array | Normal
     steps: int = eqx.field(static=True)
     scheme: str = eqx.field(static=True)
+    automatic: bool = eqx.field(static=True, repr=False)  # whether it chose its own steps, which `simulate` then checks
+    timeline: Timeline | None = eqx.field(repr=False)  # None if nothing depends on time
+    resolution: Resolution = eqx.field(repr=False)
 
     def __init__(
         self,
@@ -45,8 +53,8 @@ class Problem(eqx.Module):
         cost: Cost | None = None,
         horizon: Any = 1.0,
         x0: Any = 0.0,
-        steps: int = 100,
-        scheme: str = "euler",
+        steps: int | None = None,
+        scheme: str | None = None,
     ) -> None:
         if not isinstance(dynamics, Dynamics):
             raise TypeError(f"dynamics must be a jaxlc.Dynamics, but got {dynamics!r:.60}")
@@ -58,15 +66,28 @@ class Problem(eqx.Module):
         if isinstance(x0, Normal) and x0.size not in (None, n):
             raise ValueError(f"x0 must have length {n}, but is a Gaussian of length {x0.size}")
         self.x0 = x0.sized(n) if isinstance(x0, Normal) else check.conform("x0", check.real("x0", x0), (n,))
-        self.steps = check.count("steps", steps, most=MAX_STEPS)
-        self.scheme = check.choice("scheme", scheme, SCHEMES)
+        self.automatic = steps is None and scheme is None
+        self.steps = check.count("steps", STEPS[0] if steps is None else steps, most=MAX_STEPS)
+        usual = "euler" if dynamics.controlled else "exact"
+        self.scheme = check.choice("scheme", usual if scheme is None else scheme, SCHEMES)
         if dynamics.controlled and scheme == "exact":
             raise ValueError("scheme must be 'euler' with a ControlledDiffusion, which has no exact linear transition")
-        for value in (*vars(dynamics).values(), *vars(self.cost).values()):
-            if isinstance(value, Varying):
-                values = check.real(f"{value.name}(t) on the time grid", self.on_grid(value))
-                if value.name in ("Q", "R"):
-                    check.symmetric(f"{value.name}(t)", values)
+
+        coefficients = varying_parts(dynamics, self.cost)
+        for value in coefficients:
+            values = check.real(f"{value.name}(t) on the time grid", along(value, self.horizon * _grid(self.steps)))
+            if value.name in ("Q", "R"):
+                check.symmetric(f"{value.name}(t)", values)
+        start = self.x0.mean if isinstance(self.x0, Normal) else self.x0
+        probes = timed_probes(dynamics, self.cost, start)
+        self.timeline = timeline_of([*coefficients, *probes], self.horizon, self.steps)
+
+        # A constant problem with given steps keeps one structure whatever its numbers, and so one compiled program.
+        measured = self.automatic or self.timeline is not None
+        pace = pace_of(dynamics, self.cost, self.horizon, self.timeline) if measured else None
+        self.resolution = resolution_for(pace, self.horizon, self.timeline)
+        if self.automatic:
+            self.steps = steps_for(pace, self.horizon, self.timeline)
 
     @property
     def n(self) -> int:
@@ -86,7 +107,7 @@ class Problem(eqx.Module):
     @property
     def times(self) -> Array:
         """The grid [steps + 1]."""
-        return self.horizon * (np.arange(self.steps + 1) / self.steps)
+        return self.horizon * _grid(self.steps)
 
     @property
     def has_offset(self) -> bool:
@@ -107,7 +128,16 @@ class Problem(eqx.Module):
 
     def with_steps(self, steps: int) -> Problem:
         """This problem on another time grid."""
-        return replace(self, steps=check.count("steps", steps, most=MAX_STEPS))
+        return replace(self, steps=check.count("steps", steps, most=MAX_STEPS), automatic=False)
+
+    def with_resolution(self) -> Problem:
+        """This problem with the resolution that its numbers call for, if they are known."""
+        pace = pace_of(self.dynamics, self.cost, self.horizon, self.timeline)
+        return self if pace is None else replace(self, resolution=resolution_for(pace, self.horizon, self.timeline))
+
+
+def _grid(steps: int) -> np.ndarray:
+    return np.arange(steps + 1) / steps
 
 
 def require_problem(problem: Any) -> None:

@@ -8,9 +8,10 @@ import equinox as eqx
 from jax import Array
 
 from jaxlc.model.functions import replace
-from jaxlc.model.policies import AffinePolicy, Plan, interpolate
+from jaxlc.model.policies import AffinePolicy, Plan
 from jaxlc.model.problem import Problem
 from jaxlc.model.quadratic import start_moment, tabulated
+from jaxlc.model.tables import interpolate
 from jaxlc.numerics.dense import apply, einsum, matmul
 from jaxlc.numerics.mesh import Mesh
 from jaxlc.planning.planner import Planner

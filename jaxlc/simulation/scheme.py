@@ -8,13 +8,15 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxlc.model.dynamics import ControlledDiffusion
 from jaxlc.model.functions import along, at, varies
 from jaxlc.model.problem import Problem
+from jaxlc.model.timeline import three_points
 from jaxlc.numerics.batching import lanewise
-from jaxlc.numerics.dense import matmul, psd_factor
+from jaxlc.numerics.dense import einsum, matmul, psd_factor
 from jaxlc.numerics.doubling import LinearFlow, linear_flow
 from jaxlc.numerics.moments import HALVES
 
@@ -56,8 +58,9 @@ def discretise(problem: Problem) -> Scheme:
         return Scheme(
             problem, A, B, b, jnp.sqrt(dt) * (along(sigma, times) if sigma.ndim else at(sigma, 0.0)), None, None
         )
-    step = jax.vmap(functools.partial(_transition, problem))(jnp.asarray(times if varies(dynamics) else times[:1]))
+    step = _transitions(problem)
     B, b = step.forced[..., : problem.k] / dt, None if dynamics.b is None else step.forced[..., -1] / dt
+    B = B if varies(dynamics.A, dynamics.B) else B[:1]
     ladder = None if dynamics.jumps is None else _ladder(along(dynamics.A, times + dt / 2) * dt)
     return Scheme(problem, step.change / dt, B, b, jax.vmap(psd_factor)(step.covariance), step.average, ladder)
 
@@ -67,32 +70,62 @@ def _flow(F: Array, C: Array) -> LinearFlow:
     return lanewise(fast, F, C, jnp.zeros_like(F), size=len(F), smooth=smooth)
 
 
-def _transition(problem: Problem, t: Array) -> _Transition:
-    """The exact step from t: one flow for constant coefficients, and two Magnus halves for varying ones."""
-    dynamics, dt = problem.dynamics, problem.dt
-
-    def coefficients(t: Array) -> tuple[Array, Array, Array]:
-        inputs = [at(dynamics.B, t)] + ([] if dynamics.b is None else [at(dynamics.b, t)])
-        return dt * at(dynamics.A, t), dt * jnp.column_stack(inputs), dt * dynamics.diffusion_covariance(t)
-
-    def frozen(F: Array, inputs: Array, C: Array) -> _Transition:
-        flow = _flow(F, C)
-        return _Transition(flow.change, matmul(flow.average, inputs), flow.covariance, flow.average)
-
+def _transitions(problem: Problem) -> _Transition:
+    """Each step's exact transition. A part that is the same for every step has a leading axis of length 1."""
+    dynamics = problem.dynamics
+    first = jax.tree.map(lambda part: part[None], _frozen(*_coefficients(problem, jnp.zeros(()), problem.dt)))
     if not varies(dynamics):
-        return frozen(*coefficients(t))
-    # The ends are read just inside the step, so that a coefficient that switches on the grid is taken exactly.
-    inside = 8 * jnp.finfo(t.dtype).eps * problem.horizon
-    samples = jax.vmap(coefficients)(t + jnp.stack([inside, dt / 2, dt - inside]))
-    halves = jax.vmap(frozen)(*(jnp.tensordot(jnp.array(HALVES), values, 1, precision="highest") for values in samples))
-    first, second = (jax.tree.map(lambda both, half=half: both[half], halves) for half in (0, 1))
-    carry = jnp.eye(problem.n) + second.change
-    return _Transition(
-        second.change + matmul(carry, first.change),
-        second.forced + matmul(carry, first.forced),
-        second.covariance + matmul(matmul(carry, first.covariance), carry.T),
-        (second.average + matmul(carry, first.average)) / 2,
-    )
+        return first
+    steps = _through_timeline(problem)
+    if varies(dynamics.A):
+        return steps
+    covariance = steps.covariance if varies(dynamics.sigma) else first.covariance
+    return first._replace(forced=steps.forced, covariance=covariance)
+
+
+def _coefficients(problem: Problem, t: Array, length: Array) -> tuple[Array, Array, Array]:
+    """A, (B, b) and sigma sigma' at t, each times `length`."""
+    dynamics = problem.dynamics
+    inputs = jnp.column_stack([at(dynamics.B, t)] + ([] if dynamics.b is None else [at(dynamics.b, t)]))
+    return length * at(dynamics.A, t), length * inputs, length * dynamics.diffusion_covariance(t)
+
+
+def _frozen(F: Array, inputs: Array, C: Array) -> _Transition:
+    """The transition under constant `_coefficients`."""
+    flow = _flow(F, C)
+    return _Transition(flow.change, matmul(flow.average, inputs), flow.covariance, flow.average)
+
+
+def _through_timeline(problem: Problem) -> _Transition:
+    """Cut the steps at the timeline's times, cross each piece in two Magnus halves, and join the pieces again."""
+    assert problem.timeline is not None
+    grid = jnp.asarray(problem.times)
+    parts = -(-problem.resolution.intervals // problem.steps)  # a long step is cut evenly, too
+    cuts = grid[:-1, None] + problem.dt * (np.arange(parts) / parts)[None, :]
+    edges = problem.timeline.edges(problem.horizon, cuts.ravel()[1:])
+    lengths = jnp.diff(edges)
+    samples = jax.vmap(jax.vmap(functools.partial(_coefficients, problem), (0, None)))(three_points(edges), lengths)
+    mixed = (einsum("hp,tpij->thij", jnp.array(HALVES), values).reshape(-1, *values.shape[2:]) for values in samples)
+    halves = jax.vmap(_frozen)(*mixed)
+    halves = halves._replace(average=halves.average * jnp.repeat(lengths / (2 * problem.dt), 2)[:, None, None])
+
+    def extend(before: _Transition, piece: tuple[Array, _Transition]) -> tuple[_Transition, _Transition]:
+        opens_step, half = piece
+        before = jax.tree.map(lambda part: jnp.where(opens_step, 0.0, part), before)
+        carry = jnp.eye(problem.n) + half.change
+        joined = _Transition(
+            half.change + matmul(carry, before.change),
+            half.forced + matmul(carry, before.forced),
+            half.covariance + matmul(matmul(carry, before.covariance), carry.T),
+            half.average + matmul(carry, before.average),
+        )
+        return joined, joined
+
+    starts = 2 * jnp.searchsorted(edges, grid[:-1])
+    opens = jnp.zeros(2 * len(lengths), bool).at[starts].set(True)
+    so_far = lax.scan(extend, jax.tree.map(lambda part: part[0], halves), (opens, halves))[1]
+    ends = jnp.append(starts[1:], len(opens)) - 1
+    return jax.tree.map(lambda part: problem.timeline.guarded(part[ends]), so_far)  # type: ignore[union-attr]
 
 
 def _ladder(F: Array) -> Array:

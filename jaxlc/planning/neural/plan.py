@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlc.model.policies import Plan, interpolate
+from jaxlc.model.policies import Plan
 from jaxlc.model.problem import Problem
+from jaxlc.model.tables import interpolate
 from jaxlc.numerics.dense import matmul, row
 from jaxlc.numerics.xla import apart, stored
 from jaxlc.planning.neural.frame import Frame
