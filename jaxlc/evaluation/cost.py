@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
 
-from jaxlc.evaluation.affine import affine_cost
 from jaxlc.evaluation.estimate import Estimate
+from jaxlc.evaluation.exact import exact_cost
 from jaxlc.model import validation as check
 from jaxlc.model.callables import as_policy
+from jaxlc.model.centre import centred
+from jaxlc.model.deviations import on_deviations
 from jaxlc.model.policies import Policy
 from jaxlc.model.problem import Problem, require_problem
-from jaxlc.numerics.compiling import entry, fresh
+from jaxlc.numerics.compiling import fresh
 from jaxlc.numerics.random import key_or_default
 
 
@@ -41,13 +41,9 @@ def evaluate(
     problem, policy, key = fresh(problem, as_policy(policy, problem), key_or_default(key))
     episodes = None if episodes is None else check.count("episodes", episodes, least=2)
     if policy.affine and problem.cost.quadratic and not problem.dynamics.controlled:
-        return _exact(problem, policy, order=problem.n)
+        return exact_cost(problem, policy)
     from jaxlc.evaluation.monte_carlo import sampled_cost
 
+    problem, centre = centred(problem)
+    policy = on_deviations(policy, centre)
     return sampled_cost(problem, policy, key, episodes=episodes, in_place=policy.in_place)
-
-
-@functools.partial(entry, awaited=True)
-def _exact(problem: Problem, policy: Policy) -> Estimate:
-    cost = affine_cost(problem, policy.feedback)
-    return Estimate(jnp.where(jnp.isnan(cost), jnp.inf, cost), jnp.zeros(()))

@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxlc.model.functions import Function, replace
 from jaxlc.model.pace import Resolution
+from jaxlc.model.piecewise import holds_functions
 from jaxlc.model.policies import Plan, Policy
 from jaxlc.model.problem import Problem, require_problem
 from jaxlc.studies.files import replacing
@@ -29,6 +30,7 @@ _PACKAGES = ("jaxlc.model.", "jaxlc.planning.", "jaxlc.numerics.")
 # The fields that a type has gained since version 1, with the values that leave a stored policy as it was.
 _ADDED: dict[str, dict[str, Any]] = {
     "Problem": {"automatic": False, "timeline": None, "resolution": Resolution()},
+    "LQPlan": {"nodes": None},
 }
 
 
@@ -55,7 +57,7 @@ def save_policy(path: str | os.PathLike[str], policy: Policy) -> None:
             return node
         if type(node) in (list, tuple):
             return {type(node).__name__: [described(item) for item in node]}
-        if isinstance(node, Problem) and _has_functions(node):
+        if isinstance(node, Problem) and holds_functions(node):
             return {"problem": [node.n, node.k]}
         if isinstance(node, Function) or not _is_ours(type(node)):
             raise TypeError("policy holds your own functions or classes, which are not stored: give it tables instead")
@@ -123,8 +125,3 @@ def _is_ours(kind: Any) -> bool:
 
 def _fields(kind: Any) -> list[str]:
     return list(kind._fields) if issubclass(kind, tuple) else [field.name for field in dataclasses.fields(kind)]
-
-
-def _has_functions(problem: Problem) -> bool:
-    leaves = jax.tree.leaves(problem, is_leaf=lambda node: isinstance(node, Function))
-    return any(isinstance(leaf, Function) for leaf in leaves)

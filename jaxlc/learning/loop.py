@@ -7,11 +7,12 @@ from jax import Array, lax
 from jaxlc.learning import stages
 from jaxlc.learning.course import Course, Record, course_of
 from jaxlc.learning.learner import Learner
-from jaxlc.learning.referee import Optimum, optimum_of
+from jaxlc.learning.referee import Optimum, is_plain, optimum_of
 from jaxlc.learning.result import Result
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.compiling import entry
 from jaxlc.numerics.random import key_or_default
+from jaxlc.planning.lq_refinement import surveyed
 
 
 def learn(
@@ -35,7 +36,9 @@ def learn(
         record: the phases whose A and B to keep: "all", a list, or how many log-spaced ones (64 by default).
     """
     course = course_of(problem, learner, episodes, engine, record)
-    return _learn(problem, learner, course=course, key=key_or_default(key))
+    problem = surveyed(problem)
+    optimum = None if is_plain(problem) else optimum_of(problem, learner)
+    return _learn(problem, learner, course=course, key=key_or_default(key), optimum=optimum)
 
 
 def run(problem: Problem, learner: Learner, course: Course, key: Array, optimum: Optimum | None = None) -> Result:

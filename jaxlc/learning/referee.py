@@ -14,16 +14,17 @@ from jaxlc.evaluation.affine import affine_gap
 from jaxlc.evaluation.gap import sampled_gap
 from jaxlc.learning.course import Course
 from jaxlc.learning.learner import Learner
+from jaxlc.model.functions import replace
 from jaxlc.model.policies import Dithered, Plan, Policy
 from jaxlc.model.problem import Problem
 from jaxlc.model.quadratic import tabulated
+from jaxlc.model.timeline import just_after
 from jaxlc.numerics.compiling import entry
 from jaxlc.numerics.dense import apply, matmul
 from jaxlc.numerics.lanes import solve_one
-from jaxlc.numerics.mesh import Mesh
 from jaxlc.numerics.random import Stream, key_or_default
 from jaxlc.numerics.xla import on_cpu
-from jaxlc.planning.dispatch import default_planner
+from jaxlc.planning.dispatch import default_planner, plan
 from jaxlc.planning.lq import LQPlan, LQPlanner
 from jaxlc.simulation.collapsed_engine import collapsed_statistics
 from jaxlc.simulation.gains import Gains, gain_table
@@ -42,16 +43,35 @@ class Optimum(NamedTuple):
     floor: Array
 
 
-@entry
-def optimum_of(problem: Problem, learner: Learner) -> Optimum:
+def optimum_of(problem: Problem, learner: Learner, order: int = 0) -> Optimum:
     """What gaps are measured against. It depends on no run's key, so a study needs it once."""
+    optimum = _optimum(problem, learner, order=order)
+    if is_plain(problem) or not isinstance(planner := learner.planner_for(problem), LQPlanner):
+        return optimum
+    return optimum._replace(plan=_with_value(optimum.plan, plan(problem, planner).value))
+
+
+def is_plain(problem: Problem) -> bool:
+    """Whether an LQ problem has been `surveyed`, and its lean table also gives its optimal cost."""
+    measured = problem.resolution.depth is not None and problem.resolution.convex
+    return measured and not problem.has_offset and problem.timeline is None
+
+
+@jax.jit
+def _with_value(lean: LQPlan, value: Array) -> LQPlan:
+    """If there is no optimal cost, there are no gaps either."""
+    return replace(lean, value=value, gains=jnp.where(jnp.isfinite(value), lean.gains, jnp.nan))
+
+
+@entry
+def _optimum(problem: Problem, learner: Learner) -> Optimum:
     planner, key = learner.planner_for(problem), key_or_default(None)
     if isinstance(planner, LQPlanner):
         return Optimum(planner.for_learning().solve(problem, key), jnp.zeros(()))
     exact = default_planner(problem)
     best = exact if isinstance(exact, LQPlanner) else planner.reference() or planner
-    plan, own = best.solve(problem, jax.random.fold_in(key, 1)), planner.for_learning().solve(problem, key)
-    return Optimum(plan, gap_of(problem, plan, own, Stream.of(key)))
+    best_plan, own = best.solve(problem, jax.random.fold_in(key, 1)), planner.for_learning().solve(problem, key)
+    return Optimum(best_plan, gap_of(problem, best_plan, own, Stream.of(key)))
 
 
 def is_affine(problem: Problem, policy: Policy) -> bool:
@@ -60,16 +80,16 @@ def is_affine(problem: Problem, policy: Policy) -> bool:
     return core.affine and problem.cost.quadratic and not problem.dynamics.controlled
 
 
-def _gains(problem: Problem, policy: Policy, mesh: Mesh) -> Gains:
-    """The tables of a policy that `is_affine`, on the mesh."""
-    times = problem.horizon * mesh.nodes
-    if isinstance(policy, LQPlan) and policy.mesh == mesh:
+def _gains(problem: Problem, policy: Policy, optimal: LQPlan) -> Gains:
+    """The tables of a policy that `is_affine`, at the times of the `optimal` plan."""
+    times = optimal.times
+    if isinstance(policy, LQPlan) and policy.mesh == optimal.mesh and policy.gains.shape == optimal.gains.shape:
         return Gains(policy.gains)
     if not isinstance(policy, Dithered):
         feedback = policy.feedback
-        return Gains(gain_table(feedback, times, problem.has_offset or feedback.offset is not None))
-    K = _gains(problem, policy.plan, mesh).K
-    form = tabulated(problem, times, K.shape[-1] > problem.n)
+        return Gains(gain_table(feedback, times, problem.has_offset or feedback.offset is not None, just_after(times)))
+    K = _gains(problem, policy.plan, optimal).K
+    form = tabulated(problem, just_after(times), K.shape[-1] > problem.n)
     response = -jax.vmap(solve_one, (0, None))(form.R, jnp.eye(problem.k))
     if policy.trust is not None:
         priced = K if form.N is None else K - matmul(response, form.N.mT)
@@ -80,7 +100,7 @@ def _gains(problem: Problem, policy: Policy, mesh: Mesh) -> Gains:
 def gap_of(problem: Problem, optimal: Plan, policy: Policy, stream: Stream) -> Array:
     """J(policy) - J*: exact for an affine policy on an LQ problem, and else the mean advantage on fresh episodes."""
     if isinstance(optimal, LQPlan) and is_affine(problem, policy):
-        return affine_gap(problem, optimal.mesh, optimal.gains, _gains(problem, policy, optimal.mesh))
+        return affine_gap(problem, optimal.times, optimal.lengths, optimal.gains, _gains(problem, policy, optimal))
     return sampled_gap(problem, optimal, policy, stream)
 
 
@@ -135,7 +155,7 @@ def play(
     problem, mismatch = truth.problem, Mismatch.of(truth, model)
     played: Policy | Gains = policy
     if isinstance(optimal, LQPlan) and is_affine(problem, policy):
-        played = _gains(problem, policy, optimal.mesh).at(optimal.mesh.grid)
+        played = jax.tree.map(optimal.at_steps, _gains(problem, policy, optimal))
         if course.engine == "collapsed":
             return collapsed_statistics(truth, played, mismatch, stream, batch.size)
     tile = _tile(problem, course.batches)

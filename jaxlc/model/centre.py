@@ -24,10 +24,15 @@ def centred(problem: Problem) -> tuple[Problem, Array | None]:
 
     The centre is None, and the problem as it was, if it has no offset, target or function of the state to move.
     """
-    dynamics, cost, x0 = problem.dynamics, problem.cost, problem.x0
-    if not problem.has_offset and cost.running is None and cost.terminal is None:
+    if not problem.has_offset and problem.cost.running is None and problem.cost.terminal is None:
         return problem, None
-    centre = x0.mean if isinstance(x0, Normal) else x0
+    centre = problem.x0.mean if isinstance(problem.x0, Normal) else problem.x0
+    return translated(problem, centre), centre
+
+
+def translated(problem: Problem, centre: Array) -> Problem:
+    """The same problem for the state x - centre."""
+    dynamics, cost, x0 = problem.dynamics, problem.cost, problem.x0
     sigma = dynamics.sigma
     if isinstance(sigma, ControlledDiffusion) and isinstance(sigma.sigmas, Function):
         sigma = replace(sigma, sigmas=_of_deviation(sigma.sigmas, centre, argument=1))
@@ -38,8 +43,8 @@ def centred(problem: Problem) -> tuple[Problem, Array | None]:
         running=_of_deviation(cost.running, centre, argument=1),
         terminal=_of_deviation(cost.terminal, centre, argument=0),
     )
-    x0 = replace(x0, mean=0 * centre) if isinstance(x0, Normal) else 0 * centre
-    return replace(problem, dynamics=dynamics, cost=cost, x0=x0), centre
+    x0 = replace(x0, mean=x0.mean - centre) if isinstance(x0, Normal) else x0 - centre
+    return replace(problem, dynamics=dynamics, cost=cost, x0=x0)
 
 
 class _Product(eqx.Module):

@@ -21,17 +21,49 @@ from jaxlc.numerics.compiling import fresh
 _PROBES = (0.0, 0.3, -0.3, 1.0, -1.0, 3.0, -3.0, 1e-3)  # sizes of the actions at which functions are tried
 
 
-def require_convex(problem: Problem) -> None:
-    """Refuse a known cost that cannot be planned for, naming the argument at fault."""
-    cost, times = problem.cost, problem.times
-    Q, R = along(cost.Q, times), along(cost.R, times)  # not `on_grid`: equinox is slow to bind a method
+def require_plannable(problem: Problem) -> None:
+    """Refuse a known cost that no planner takes. An LQ cost need not be convex, if its Riccati equation is solvable."""
+    if not problem.cost.quadratic or problem.dynamics.controlled:
+        return require_convex(problem)
+    R = along(problem.cost.R, _checked_times(problem))
+    check.require_definite("R", R, strict=True, advice=", and no penalty makes the cost strongly convex")
+
+
+def has_convex_weights(problem: Problem) -> bool:
+    """Whether G and [[Q, N], [N', R]] are known to be positive semidefinite."""
+    try:
+        return _require_convex_weights(problem.cost, _checked_times(problem))
+    except ValueError:
+        return False
+
+
+def _checked_times(problem: Problem) -> Array:
+    """The grid, and a time within each interval of the timeline."""
+    timeline = problem.timeline
+    if timeline is None or not check.known(timeline, problem.horizon):
+        return problem.times
+    edges = np.unique(np.clip([0, *timeline.breaks, *timeline.knots, problem.horizon], 0, problem.horizon))
+    return np.concatenate([problem.times, (edges[:-1] + edges[1:]) / 2])  # type: ignore[return-value]
+
+
+def _require_convex_weights(cost: Cost, times: Array) -> bool:
+    """Refuse known weights that are not positive semidefinite, and say whether all are known."""
+    Q, R, N = (None if weight is None else along(weight, times) for weight in (cost.Q, cost.R, cost.N))
     check.require_definite("Q", Q)
     check.require_definite("R", R)
     if cost.G is not None:
         check.require_definite("G", cost.G)
-    if cost.N is not None and check.known(Q, R, N := along(cost.N, times)):
+    if Q is not None and R is not None and N is not None and check.known(Q, R, N):
         q, r, n = (np.broadcast_to(w, (max(len(Q), len(R), len(N)), *w.shape[1:])) for w in (Q, R, N))
         check.require_definite("[[Q, N], [N', R]]", np.block([[q, n], [n.mT, r]]), advice=": N is too large")
+    return check.known(Q, cost.G) and (N is None or check.known(R, N))
+
+
+def require_convex(problem: Problem) -> None:
+    """Refuse a known cost that is not convex, and strongly so in the action, naming the argument at fault."""
+    cost, times = problem.cost, _checked_times(problem)
+    _require_convex_weights(cost, times)
+    R = along(cost.R, times)
     terms = penalty_terms(cost)
     if terms.customs or reads(cost).curved:
         _probe_functions(problem, terms)

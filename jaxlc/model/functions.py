@@ -83,7 +83,7 @@ def _hashable(leaf: Any) -> Any:
 class Varying(eqx.Module):
     """A coefficient that depends on time, read by the same rules as a constant one of its `shape`."""
 
-    function: Function | Table
+    function: Function | Table  # or any other module of numbers that is called with a time
     name: str = eqx.field(static=True)
     shape: check.Shape = eqx.field(static=True)
 

@@ -24,7 +24,7 @@ INTERVALS = 96  # even ones, in the coarsest table of a plan
 _STEP = 0.07  # time constants in a step, which biases the simulated cost by about as much
 _TURN = 0.4  # radians of a lightly damped mode in an interval of a plan's table
 _MOST_INTERVALS = 2**17
-_MOST_LAYERS = 24
+_MOST_LAYERS, _MOST_DEPTH = 24, 50
 _SPECTRAL = 100  # states, past which eigenvalues would take longer than the plan, and a norm stands in
 
 
@@ -44,11 +44,15 @@ class Resolution(eqx.Module):
         intervals: the least number of even intervals.
         layers: how often the intervals halve towards each break. The optimal action changes quickly just before one.
         parts: into how many equal parts each interval of a problem that varies is then cut.
+        depth: how often they must halve towards the horizon, if that has been measured.
+        convex: whether the cost is known to be convex, so that no blow-up need be looked for.
     """
 
     intervals: int = eqx.field(static=True, default=INTERVALS)
     layers: int = eqx.field(static=True, default=10)
     parts: int = eqx.field(static=True, default=1)
+    depth: int | None = eqx.field(static=True, default=None)
+    convex: bool = eqx.field(static=True, default=False)
 
 
 def pace_of(dynamics: Dynamics, cost: Cost, horizon: Any, timeline: Timeline | None) -> Pace | None:
@@ -120,6 +124,11 @@ def resolution_for(pace: Pace | None, horizon: Any, timeline: Timeline | None) -
     wanted = math.sqrt(pace.feedback * max(knots, 1)) / (knots + intervals / 2)
     room = _MOST_INTERVALS / (intervals + knots + (layers + 2) * len(timeline.breaks))
     return Resolution(intervals, layers, _power_of_two(min(wanted, room / 2)))
+
+
+def depth_for(pace: Pace) -> int:
+    """How often a 48th of the horizon must halve, to be an eighth of the shortest time constant at the horizon."""
+    return math.ceil(math.log2(min(max(pace.fastest / 6, pace.final / 6, 1), 2**_MOST_DEPTH)))
 
 
 def _power_of_two(least: float) -> int:

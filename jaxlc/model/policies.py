@@ -102,8 +102,8 @@ class AffinePolicy(Policy):
             self.offset = shaped("offset", self.offset, self.K.shape[-2:-1])
         if self.times is not None and (self.times.ndim != 1 or len(self.times) < 2):
             raise ValueError(f"times must list at least two times, but has shape {self.times.shape}")
-        if self.times is not None and check.known(self.times) and not np.all(np.diff(self.times) > 0):
-            raise ValueError("times must increase")
+        if self.times is not None and check.known(self.times) and not np.all(np.diff(self.times) >= 0):
+            raise ValueError("times must increase, or repeat where the policy jumps")
         if self.times is not None and any(len(table) != len(self.times) for table in self._tables()):
             found = [len(table) for table in self._tables()]
             raise ValueError(f"K and offset must have a row for each of the {len(self.times)} times, but have {found}")
@@ -138,12 +138,12 @@ class AffinePolicy(Policy):
             times = problem.horizon * np.linspace(0, 1, nodes.pop())
         return replace(self, K=K, offset=offset, times=times)
 
-    def gains(self, t: ArrayLike) -> tuple[Array, Array | None]:
-        """K [k, n] and the offset [k], if there is one, at the time t."""
+    def gains(self, t: ArrayLike, nearby: ArrayLike | None = None) -> tuple[Array, Array | None]:
+        """K [k, n] and the offset [k], if there is one, at the time t. Functions are read `nearby`, if given."""
 
         def read(value: Any, rank: int) -> Array:
             if value.ndim <= rank:
-                return at(value, t)
+                return at(value, t if nearby is None else nearby)
             if self.times is None:
                 raise ValueError("an AffinePolicy with a table needs times= to be called outside a problem")
             return interpolate(self.times, value, t)

@@ -17,6 +17,7 @@ from jaxlc.model.marks import Normal
 from jaxlc.model.pace import STEPS, Resolution, pace_of, resolution_for, steps_for
 from jaxlc.model.probes import timed_probes
 from jaxlc.model.timeline import Timeline, timeline_of
+from jaxlc.numerics.batching import LANE_SIZE
 
 Gaussian = Normal
 SCHEMES = ("euler", "exact")
@@ -114,6 +115,11 @@ class Problem(eqx.Module):
         """Whether b or a target makes the optimal LQ policy affine rather than linear."""
         return self.dynamics.b is not None or self.cost.target is not None
 
+    @property
+    def worth_float64(self) -> bool:
+        """Whether its LQ equations gain from float64: offsets and schedules need it, and small ones pay little."""
+        return self.has_offset or self.timeline is not None or self.n <= LANE_SIZE
+
     def on_grid(self, value: Coefficient) -> Array:
         """A coefficient at the grid's times, on a leading axis that has length 1 if it is constant."""
         return along(value, self.times)
@@ -129,11 +135,6 @@ class Problem(eqx.Module):
     def with_steps(self, steps: int) -> Problem:
         """This problem on another time grid."""
         return replace(self, steps=check.count("steps", steps, most=MAX_STEPS), automatic=False)
-
-    def with_resolution(self) -> Problem:
-        """This problem with the resolution that its numbers call for, if they are known."""
-        pace = pace_of(self.dynamics, self.cost, self.horizon, self.timeline)
-        return self if pace is None else replace(self, resolution=resolution_for(pace, self.horizon, self.timeline))
 
 
 def _grid(steps: int) -> np.ndarray:

@@ -38,10 +38,16 @@ def homogeneous(problem: Problem, t: ArrayLike, lifted: bool) -> Quadratic:
 
 
 def tabulated(problem: Problem, times: Array, lifted: bool) -> Quadratic:
-    """The coefficients at `times`, on a leading axis that has length 1 if nothing depends on time."""
-    if varies(problem):
-        return jax.vmap(lambda t: homogeneous(problem, t, lifted))(times)
-    return jax.tree.map(lambda matrix: matrix[None], homogeneous(problem, 0.0, lifted))
+    """The coefficients at `times`, each on a leading axis that has length 1 if it does not depend on time."""
+    if not varies(problem):
+        return jax.tree.map(lambda matrix: matrix[None], homogeneous(problem, 0.0, lifted))
+    dynamics, cost = problem.dynamics, problem.cost
+    b, target = (dynamics.b, cost.target) if lifted else (None, None)
+    sources = (dynamics.A, b), dynamics.B, dynamics.sigma, (cost.Q, target), cost.R, (cost.N, target)
+    tables = jax.vmap(lambda t: homogeneous(problem, t, lifted))(times)
+    return Quadratic._make(
+        table if table is None or varies(source) else table[:1] for table, source in zip(tables, sources)
+    )
 
 
 def terminal_weight(problem: Problem, lifted: bool) -> Array:

@@ -48,14 +48,14 @@ class Table(eqx.Module):
         t = jnp.asarray(t).astype(float)
         if not self.hold:
             return interpolate(self.times, self.values, t)
-        reached = _reached(jnp.asarray(self.times[1:]), t + _ROUNDING * jnp.finfo(t.dtype).eps * jnp.abs(t))
-        return jnp.asarray(self.values)[reached]
+        switches = reached(jnp.asarray(self.times[1:]), t + _ROUNDING * jnp.finfo(t.dtype).eps * jnp.abs(t))
+        return jnp.asarray(self.values)[switches]
 
 
 def interpolate(times: Array, values: Array, t: ArrayLike) -> Array:
     """`values` [len(times), ...] at the time t: linear between the `times`, and held outside them."""
     times, values = jnp.asarray(times), jnp.asarray(values)
-    right = jnp.clip(_reached(times, t), 1, len(times) - 1)
+    right = jnp.clip(reached(times, t), 1, len(times) - 1)
     width = times[right] - times[right - 1]
     weight = (t - times[right - 1]) / jnp.where(width > 0, width, 1.0)
     weight = jnp.where(t >= times[right], 1.0, jnp.where(weight < 0, 0.0, weight))
@@ -63,6 +63,6 @@ def interpolate(times: Array, values: Array, t: ArrayLike) -> Array:
     return (1 - weight) * values[right - 1] + weight * values[right]
 
 
-def _reached(times: Array, t: ArrayLike) -> Array:
+def reached(times: Array, t: ArrayLike) -> Array:
     """How many of the sorted `times` are at most t."""
     return jnp.searchsorted(times, t, side="right", method="compare_all" if len(times) <= 512 else "scan")

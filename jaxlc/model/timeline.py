@@ -22,7 +22,7 @@ _ROOM = Room(breaks=128, knots=2048)  # at least, for a traced function
 _BATCH = 4096  # times at which a known function is read in one call
 _COLUMNS = 8  # a larger value is searched through this many mixtures of its entries
 _MARGIN = 5  # units of rounding by which a break may be misplaced
-_SLIVER = 12 * float(np.finfo(np.float32).eps)  # of a time: wider than two such margins, in either precision
+_SLIVER = (2 * _MARGIN + 2) * float(np.finfo(np.float32).eps)  # of a time: over two margins, in either precision
 
 
 class Timeline(eqx.Module):
@@ -77,6 +77,17 @@ def just_after(times: Array) -> Array:
     """Sorted `times` from 0 to the horizon, moved past any break that they stand on. At the horizon they move back."""
     margin = lax.stop_gradient(_MARGIN * jnp.finfo(times.dtype).eps * (times + _SLIVER * times[-1]))
     return jnp.where(times + margin < times[-1], times + margin, times[-1] - margin[-1])
+
+
+def just_before(times: Array) -> Array:
+    """`times`, moved back so far that `just_after` does not bring them to a break that they stood on."""
+    return times * (1 - (2 * _MARGIN + 2) * jnp.finfo(times.dtype).eps)
+
+
+def subdivided(edges: Array, parts: int) -> Array:
+    """`edges` with each interval cut into this many equal parts."""
+    cuts = edges[:-1, None] + jnp.diff(edges)[:, None] * (np.arange(parts) / parts)[None, :]
+    return jnp.append(cuts, edges[-1])
 
 
 def timeline_of(functions: Sequence[Any], horizon: Array, steps: int = 0) -> Timeline | None:

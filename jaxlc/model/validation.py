@@ -145,6 +145,15 @@ def require_definite(name: str, matrix: Any, *, strict: bool = False, advice: st
         raise ValueError(f"{name} must be positive {kind}, but has the eigenvalue {eigenvalue:g}{advice}")
 
 
+def is_semidefinite(matrix: Any) -> bool:
+    """Whether `matrix` [..., n, n] is known to be positive semidefinite."""
+    try:
+        require_definite("matrix", matrix)
+    except ValueError:
+        return False
+    return known(matrix)
+
+
 def covariance(name: str, value: Any) -> Array:
     """`value` as a variance, a vector of variances or a covariance matrix."""
     array = symmetric(name, real(name, value))

@@ -123,14 +123,14 @@ def riccati_step(flow: Array, P: Array, *, smooth: bool) -> Array:
 
 
 def _solve_closed(X: Array, P: Array, right: Array, smooth: bool) -> Array:
-    """(I + X)^-1 right for X = G P, whose eigenvalues are real and not negative.
+    """(I + X)^-1 right for X = G P, whose eigenvalues are real, and above -1 unless P blows up.
 
     Where they are small, (I + X^2 + X^4 + ...)(I - X) takes a few products, which are far quicker than elimination.
     """
 
     def by_elimination() -> Array:
         # Rows are scaled by about sqrt(P_ii), so that the states' units do not sway the pivots.
-        size = jnp.clip(lax.stop_gradient(diagonal(P)), 1e-30, 1e30).astype(jnp.float32)
+        size = jnp.clip(jnp.abs(lax.stop_gradient(diagonal(P))), 1e-30, 1e30).astype(jnp.float32)
         exponent = (lax.bitcast_convert_type(size, jnp.int32) >> 24) + 64
         scale = lax.bitcast_convert_type(exponent << 23, jnp.float32).astype(P.dtype)
         return stored(solve(scale * (eye(X) + X), scale * right))

@@ -6,6 +6,7 @@ length that the function needs, so they get a fixed `Room`.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -71,14 +72,9 @@ def _rounded_up(count: Any) -> int:
     return 0 if not count else 3 * power // 4 if 64 < count <= 3 * power // 4 else power
 
 
-def _bends(xp: Any, values: Array) -> Array:
-    """The size of the second difference at each sample, and 0 at the ends."""
-    return xp.pad(xp.abs(xp.diff(values, 2, axis=0)), ((1, 1), (0, 0)))
-
-
 def _broken_cells(xp: Any, values: Array, least: Array) -> Array:
     """Whether each cell, from a sample to the next, holds a jump or a kink: it bends far more than its neighbours."""
-    bends = _bends(xp, values)
+    bends = xp.pad(xp.abs(xp.diff(values, 2, axis=0)), ((1, 1), (0, 0)))
     before, start, end, after = bends[:-3], bends[1:-2], bends[2:-1], bends[3:]
     strength = xp.where(start + end > 4 * (before + after) + least[1:-2], start + end, 0.0)
     # A kink at a sample shows in both of its cells.
@@ -91,12 +87,14 @@ def _radians_in_cells(xp: Any, values: Array, scale: Array, noise: Array, broken
     """The angle that a sinusoid turns through in each cell, if it has the function's bend and size there."""
     breaks_before = xp.cumsum(broken) - broken.astype(int)
     radians = xp.zeros_like(values[:, 0])
-    for stride in _STRIDES:
-        bends = xp.maximum(_bends(xp, values[::stride]) - noise[::stride], 0.0)
-        angles = xp.sqrt(bends / xp.where(scale[::stride] > 0, scale[::stride], 1.0)).max(1) / stride
-        counted = xp.pad(breaks_before[::stride], 1, mode="edge")
-        smooth = counted[2:] == counted[:-2]
-        radians = xp.maximum(radians, xp.repeat(xp.where(smooth, angles, 0.0), stride))
+    for stride, order in itertools.product(_STRIDES, (2, 3)):  # the third difference is largest where the second is 0
+        differences = xp.abs(xp.diff(values[::stride], order, axis=0))
+        differences = xp.pad(differences, ((1, order - 1), (0, 0))) - (order - 1) * noise[::stride]
+        shares = xp.maximum(differences, 0.0) / xp.where(scale[::stride] > 0, scale[::stride], 1.0)
+        counted = xp.pad(breaks_before[::stride], (1, order - 1), mode="edge")
+        smooth = counted[order:] == counted[:-order]
+        angles = xp.where(smooth, shares.max(1) ** (1 / order) / stride, 0.0)
+        radians = xp.maximum(radians, xp.repeat(angles, stride))
     return radians
 
 

@@ -21,14 +21,14 @@ def added(terms: Array) -> Array:
 
 
 @custom_vmap
-def _largest(count: Array) -> Array:
+def largest_in_batch(count: Array) -> Array:
     """`count`, or under `vmap` the batch's largest, so that the branches that test it stay branches."""
     return count
 
 
-@_largest.def_vmap
-def _largest_in_batch(size: int, batched: Any, counts: Array) -> tuple[Array, bool]:
-    return _largest(counts.max(0)), False
+@largest_in_batch.def_vmap
+def _over_batch(size: int, batched: Any, counts: Array) -> tuple[Array, bool]:
+    return largest_in_batch(counts.max(0)), False
 
 
 def repeat(times: Array, body: Callable[[Array, T], T], carry: T, bound: int | None) -> T:
@@ -38,7 +38,7 @@ def repeat(times: Array, body: Callable[[Array, T], T], carry: T, bound: int | N
     """
     if bound is None:
         return lax.fori_loop(0, times, lambda i, carry: body(times - 1 - i, carry), carry)
-    most = _largest(times)
+    most = largest_in_batch(times)
 
     def guarded(carry: T, j: Array) -> tuple[T, None]:
         return lax.cond(j < most, body, lambda _, carry: carry, j, carry), None
@@ -51,7 +51,7 @@ def bounded_loop(count: Array, body: Callable[[Array, T], T], carry: T) -> T:
 
     Reverse mode can differentiate it, in memory that grows with the root of that bound.
     """
-    most = _largest(count)
+    most = largest_in_batch(count)
     blocks = -(-most // _BLOCK)
 
     def block(left: Array, carry: T) -> T:

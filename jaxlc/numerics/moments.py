@@ -55,13 +55,51 @@ def _integrate(loop: ClosedLoop, lengths: Array, start: Array, *, states: int, s
         weight = product(transpose(E), kept_product(R, E))
         return stored((A + product(B, K), C, weight if Q is None else weight + Q))
 
+    def interval(carry: tuple[Any, Any], index: Array) -> tuple[tuple[Any, Any], None]:
+        """Interval -1 is empty, and only brings in the coefficients at time 0."""
+        middle, last = coefficients(jnp.maximum(2 * index + 1, 0)), coefficients(2 * index + 2)
+        length = jnp.where(index < 0, 0.0, lengths[index])[None, None, None]
+
+        def magnus() -> tuple[Array, Array]:
+            generators = tuple(length * jnp.stack(values) for values in zip(carry[1], middle, last))
+            return by_magnus(generators, carry[0], states, smooth)
+
+        if smooth or states <= UNROLLED:
+            return (magnus(), last), None
+        S, cost, rough = _by_runge_kutta((carry[1], middle, last), length[0], carry[0][0], states)
+        quick = S, carry[0][1] + cost
+
+        def mended() -> tuple[Array, Array]:
+            return jax.tree.map(functools.partial(jnp.where, rough), magnus(), quick)
+
+        return (lax.cond(rough.any(), mended, lambda: quick), last), None
+
+    first = (start, jnp.zeros_like(start[:1, :1])), (jnp.zeros_like(start),) * 3
+    intervals = jnp.arange(-1, len(lengths), dtype=jnp.int32)
+    end, cost = lax.scan(jax.checkpoint(interval) if smooth else interval, first, intervals)[0][0]
+    return cost[0, 0], end
+
+
+def by_magnus(
+    generators: tuple[Array, ...], start: tuple[Array, Array], states: int, smooth: bool, degree: int = 0
+) -> tuple[Array, Array]:
+    """E[x x'] and the cost so far after one interval, given both at its `start`. All arrays are in lanes.
+
+    Args:
+        generators: F, C and W at the interval's start, middle and end, each [3, p, p, lanes] and times its length.
+        start: E[x x'] [p, p, lanes], and the cost [1, 1, lanes].
+        states: how many coordinates move freely. The others are polynomials in time.
+        smooth: make it differentiable in reverse mode.
+        degree: of the polynomial that those others alone would make of E[x x'].
+    """
+
     def half(carry: tuple[Array, Array], generator: tuple[Array, ...]) -> tuple[tuple[Array, Array], None]:
         F, C, W = generator
         if smooth:
             S, cost = _by_doubling(F, C, W, carry[0], smooth)
         else:
             rate = stored(norm(F[:states, :states]))
-            S, cost = _by_series(F, C, W, carry[0], rate)
+            S, cost = _by_series(F, C, W, carry[0], rate, degree)
 
             def mend() -> tuple[Array, Array]:
                 doubled = _by_doubling(F, C, W, carry[0], smooth)
@@ -70,30 +108,9 @@ def _integrate(loop: ClosedLoop, lengths: Array, start: Array, *, states: int, s
             S, cost = lax.cond(jnp.any(rate > _STIFF), mend, lambda: (S, cost))
         return (S, carry[1] + cost), None
 
-    def interval(carry: tuple[Any, Any], index: Array) -> tuple[tuple[Any, Any], None]:
-        """Interval -1 is empty, and only brings in the coefficients at time 0."""
-        middle, last = coefficients(jnp.maximum(2 * index + 1, 0)), coefficients(2 * index + 2)
-        length = jnp.where(index < 0, 0.0, lengths[index])[None, None, None]
-
-        def by_magnus() -> tuple[Array, Array]:
-            mix, values = jnp.array(HALVES).T[:, :, None, None, None], zip(carry[1], middle, last)
-            halves = tuple(length * (mix[0] * a[None] + mix[1] * b[None] + mix[2] * c[None]) for a, b, c in values)
-            return lax.scan(half, carry[0], halves)[0]
-
-        if smooth or states <= UNROLLED:
-            return (by_magnus(), last), None
-        S, cost, rough = _by_runge_kutta((carry[1], middle, last), length[0], carry[0][0], states)
-        quick = S, carry[0][1] + cost
-
-        def mended() -> tuple[Array, Array]:
-            return jax.tree.map(functools.partial(jnp.where, rough), by_magnus(), quick)
-
-        return (lax.cond(rough.any(), mended, lambda: quick), last), None
-
-    first = (start, jnp.zeros_like(start[:1, :1])), (jnp.zeros_like(start),) * 3
-    intervals = jnp.arange(-1, len(lengths), dtype=jnp.int32)
-    end, cost = lax.scan(jax.checkpoint(interval) if smooth else interval, first, intervals)[0][0]
-    return cost[0, 0], end
+    mix = jnp.array(HALVES).T[:, :, None, None, None]
+    halves = tuple(mix[0] * a[None] + mix[1] * b[None] + mix[2] * c[None] for a, b, c in generators)
+    return lax.scan(half, start, halves)[0]
 
 
 def _slope(F: Array, C: Array, S: Array) -> Array:
@@ -124,10 +141,10 @@ def _by_doubling(F: Array, C: Array, W: Array, S: Array, smooth: bool) -> tuple[
     return (end + transpose(end)) / 2, pairing(flow.weight, S) + flow.noise_cost
 
 
-def _by_series(F: Array, C: Array, W: Array, S: Array, rate: Array) -> tuple[Array, Array]:
+def _by_series(F: Array, C: Array, W: Array, S: Array, rate: Array, degree: int) -> tuple[Array, Array]:
     """Taylor's series of the mean of S over the half, by Horner's rule; its end then follows from the equation."""
     sizes = [(_TOLERANCE * float(np.prod(np.arange(1.0, j + 2)))) ** (1 / j) / 2 for j in (4, 5, 6, 8, 12, 16)]
-    terms = jnp.full(rate.shape, 3.0, rate.dtype)
+    terms = jnp.full(rate.shape, 3.0 + degree, rate.dtype)
     for size, more in zip(sizes, (1.0, 1.0, 2.0, 4.0, 4.0, 8.0)):
         terms += jnp.where((rate > size) & (rate <= _STIFF), more, 0.0)
 

@@ -15,7 +15,9 @@ from jaxlc.evaluation.cost import evaluate
 from jaxlc.evaluation.estimate import Estimate
 from jaxlc.model import validation as check
 from jaxlc.model.callables import as_policy
-from jaxlc.model.convexity import require_convex
+from jaxlc.model.centre import centred
+from jaxlc.model.convexity import require_convex, require_plannable
+from jaxlc.model.deviations import on_deviations
 from jaxlc.model.functions import replace
 from jaxlc.model.policies import Plan, Policy
 from jaxlc.model.problem import Problem, require_problem
@@ -49,14 +51,16 @@ def certify(
     require_problem(problem)
     if problem.dynamics.controlled:
         raise ValueError("certify needs noise that the action does not set, but sigma is a ControlledDiffusion")
-    require_convex(problem)
+    require_plannable(problem)
     if reads(problem.cost).coupled and reads(problem.cost).curved:
         _require_own_curvature(problem)
     episodes, key = check.count("episodes", episodes, least=32), key_or_default(key)
     policy = as_policy(policy, problem)
     own = planner is None and isinstance(policy, Plan) and _same(policy.problem, problem)
     guide = policy if own and isinstance(policy, Plan) else plan(problem, planner)
-    bound, slack, convex = duality(problem, None if own else policy, guide, key, episodes=episodes)
+    deviation, centre = centred(problem)
+    played = None if own else on_deviations(policy, centre)
+    bound, slack, convex = duality(deviation, played, on_deviations(guide, centre), key, episodes=episodes)
     if check.known(convex) and not convex:
         raise ValueError("certify needs running to be convex in (x, a) jointly, and terminal in x, but one is not")
     if own:
@@ -68,7 +72,7 @@ def certify(
 
 def _same(first: Problem, second: Problem) -> bool:
     """Whether two problems agree, their time grids aside. Traced ones are taken to, which can only loosen the bound."""
-    pair = [replace(problem, steps=1, scheme="euler") for problem in (first, second)]
+    pair = [(problem.dynamics, problem.cost, problem.horizon, problem.x0) for problem in (first, second)]
     alike = len({jax.tree.structure(problem) for problem in pair}) == 1
     if not alike or not check.known(pair):
         return alike

@@ -5,34 +5,34 @@ from __future__ import annotations
 from jax import Array
 
 from jaxlc.model import validation as check
-from jaxlc.model.convexity import require_convex
-from jaxlc.model.functions import replace
+from jaxlc.model.convexity import require_convex, require_plannable
 from jaxlc.model.policies import Plan
 from jaxlc.model.problem import Problem, require_problem
 from jaxlc.numerics.compiling import entry
 from jaxlc.numerics.random import key_or_default
 from jaxlc.planning.lq import LQPlanner
+from jaxlc.planning.lq_refinement import lq_plan
 from jaxlc.planning.planner import Planner
-from jaxlc.planning.riccati_equation import finite_or_stiff
 
 
 def plan(problem: Problem, planner: Planner | None = None, key: Array | None = None) -> Plan:
     """The optimal feedback policy: `policy(t, x)` is the action, and `policy.value` the optimal cost J*.
 
     Args:
-        problem: its cost must be convex, and strongly convex in the action.
+        problem: its cost must be strongly convex in the action, and convex unless it is quadratic.
         planner: by default `LQPlanner` for a quadratic cost, else `GridPlanner` up to 3 states, else `NeuralPlanner`.
         key: seeds a planner that samples. There is a fixed default.
+
+    Raises:
+        ValueError: the cost is not convex enough, or its Riccati solution blows up; the message says when.
+        FloatingPointError: the solver fails, or the cost overflows. Under `jit` the value is then NaN.
     """
     chosen, key = checked_planner(problem, planner), key_or_default(key)
-    if not isinstance(chosen, LQPlanner):
+    if not isinstance(chosen, LQPlanner) or type(chosen).solve is not LQPlanner.solve:
         found = _solve(chosen, problem, key)
         return chosen.verified(found, lambda other: _solve(other, problem, key), key) if check.known(found) else found
 
-    def solve(stiff: bool) -> Plan:
-        return _solve_lq(replace(chosen, stiff=True) if stiff else chosen, problem, key, order=problem.n)
-
-    return finite_or_stiff(solve, problem, lambda found: found.value)
+    return lq_plan(chosen, problem)
 
 
 def default_planner(problem: Problem) -> Planner:
@@ -53,8 +53,8 @@ def checked_planner(problem: Problem, planner: Planner | None) -> Planner:
     require_problem(problem)
     if planner is not None and not isinstance(planner, Planner):
         raise TypeError(f"planner must be a planner, such as jaxlc.GridPlanner(), but got {planner!r:.60}")
-    require_convex(problem)
     planner = default_planner(problem) if planner is None else planner
+    (require_plannable if isinstance(planner, LQPlanner) else require_convex)(problem)
     planner.check(problem)
     return planner
 
@@ -63,4 +63,4 @@ def _solved(planner: Planner, problem: Problem, key: Array) -> Plan:
     return planner.solve(problem, key)
 
 
-_solve, _solve_lq = entry(_solved), entry(_solved, side_by_side=True, awaited=True)
+_solve = entry(_solved)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlc.model.centre import centred
 from jaxlc.model.hamiltonian import penalty_terms
 from jaxlc.model.penalties import ConvexSet
 from jaxlc.model.penalties.proximal import minimise
@@ -25,9 +26,15 @@ class Episode(NamedTuple):
     """An environment's state. It holds the noise still to come, so an agent should see only the observation."""
 
     step: Array
-    x: Array
+    deviation: Array  # of the state from the centre, which keeps its digits
+    centre: Array
     noise: Array
     stream: Stream
+
+    @property
+    def x(self) -> Array:
+        """The state [n]."""
+        return self.centre + self.deviation
 
 
 class Transition(NamedTuple):
@@ -45,16 +52,18 @@ class Environment(eqx.Module):
     With the same key and actions, an episode is the first of `simulate`, and its rewards sum to minus its cost.
     """
 
-    scheme: Scheme
+    problem: Problem
+    scheme: Scheme  # of the `centred` problem
+    centre: Array
 
     def __init__(self, problem: Problem) -> None:
         require_problem(problem)
-        self.scheme = _discretise(problem)
-
-    @property
-    def problem(self) -> Problem:
-        """The problem that is played."""
-        return self.scheme.problem
+        deviation, centre = centred(problem)
+        self.scheme, self.centre = (
+            _discretise(deviation),
+            jnp.zeros(problem.n) if centre is None else jnp.asarray(centre),
+        )
+        self.problem = self.scheme.problem if centre is None else jax.tree.map(jnp.asarray, problem)
 
     def reset(self, key: Array) -> tuple[Episode, Array]:
         """A new episode's state, and its first observation (x, t)."""
@@ -88,18 +97,19 @@ _discretise = entry(discretise)
 @jax.jit
 def _reset(environment: Environment, key: Array) -> tuple[Episode, Array]:
     scheme, stream, first = environment.scheme, Stream.of(key), counters((1,))
-    x = starts(scheme, stream, first)[:, 0]
-    return Episode(jnp.int32(0), x, free_noise(scheme, stream, first)[..., 0], stream), jnp.append(x, 0.0)
+    x, noise = starts(scheme, stream, first)[:, 0], free_noise(scheme, stream, first)[..., 0]
+    state = Episode(jnp.int32(0), x, environment.centre, noise, stream)
+    return state, jnp.append(state.x, 0.0)
 
 
 @jax.jit
 def _step(environment: Environment, state: Episode, action: Array) -> Transition:
-    problem, over = environment.problem, state.step >= environment.problem.steps
-    i, x, a = jnp.minimum(state.step, problem.steps - 1), state.x[:, None], environment.allowed(action)[:, None]
+    problem, over = environment.scheme.problem, state.step >= environment.problem.steps
+    i, x, a = jnp.minimum(state.step, problem.steps - 1), state.deviation[:, None], environment.allowed(action)[:, None]
     noise = with_chosen_noise(problem, i, x, a, state.noise[i][:, None], state.stream, counters((1,)))
     moved, done = advance(environment.scheme, i, x, a, noise), i + 1 == problem.steps
     cost = problem.cost.rate(i.astype(float) * problem.dt, x, a) * problem.dt
     cost += jnp.where(done, problem.cost.final(problem.horizon, moved), 0.0)
-    state = state._replace(step=i + 1, x=jnp.where(over, state.x, moved[:, 0]))
+    state = state._replace(step=i + 1, deviation=jnp.where(over, state.deviation, moved[:, 0]))
     observation = jnp.append(state.x, state.step.astype(float) * problem.dt)
     return Transition(state, observation, jnp.where(over, 0.0, -cost[0]), done)

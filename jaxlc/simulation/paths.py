@@ -13,8 +13,10 @@ from jax import Array, lax
 
 from jaxlc.model import validation as check
 from jaxlc.model.callables import as_policy
+from jaxlc.model.centre import centred
 from jaxlc.model.columns import total
 from jaxlc.model.cost import Cost, diagonals
+from jaxlc.model.deviations import on_deviations
 from jaxlc.model.functions import replace
 from jaxlc.model.policies import Policy
 from jaxlc.model.problem import Problem, require_problem
@@ -27,11 +29,21 @@ from jaxlc.numerics.xla import last_axis_first, on_cpu, stored
 from jaxlc.simulation.rollout import Tile, rollout
 from jaxlc.simulation.scheme import discretise
 from jaxlc.simulation.stability import require_bounded
+from jaxlc.simulation.step_bias import trust_in_steps
 
 MAX_NUMBERS = 2**32  # states and actions that one call may return
 _ONE_TILE = 3 * 2**19  # numbers that take no longer in one tile than threads take to start and share them
 _SHORT = 768  # numbers in an episode, up to which NumPy transposes a piece in the first-level cache
-_Shared = tuple[Problem, dict[str, np.ndarray], Policy, Array]  # with the `diagonals` of its cost, and the key
+
+
+class _Shared(NamedTuple):
+    """What every episode of a call has in common."""
+
+    problem: Problem  # `centred`
+    centre: Array | None
+    weights: dict[str, np.ndarray]  # the `diagonals` of its cost
+    policy: Policy
+    key: Array
 
 
 class Paths(NamedTuple):
@@ -52,8 +64,9 @@ def simulate(
     differentiable in the dynamics, the cost and the policy, with the times of the jumps held fixed.
 
     Raises:
-        ValueError: the paths explode because `steps` is too small for the policy's gain.
-        FloatingPointError: they overflow for another reason. Neither can be raised under `jit`.
+        ValueError: the paths explode because `steps` is too small for the policy's gain. Or the problem chose its own
+            steps, and they would bias this policy's mean cost by 10%; under `jit` the costs are then NaN.
+        FloatingPointError: the paths overflow for another reason. This cannot be raised under `jit`.
     """
     require_problem(problem)
     policy, episodes = as_policy(policy, problem), check.count("episodes", episodes)
@@ -63,7 +76,8 @@ def simulate(
             f"episodes={episodes:,} would return {episodes * numbers:,} numbers, but the limit is {MAX_NUMBERS:,}: "
             "simulate in batches, or use evaluate or study, which keep no paths"
         )
-    shared = problem, diagonals(problem.cost), policy, key_or_default(key)
+    shared = _Shared(*centred(problem), diagonals(problem.cost), policy, key_or_default(key))
+    trust = trust_in_steps(shared.problem, shared.centre, policy) if problem.automatic else None
     width = _width(numbers, policy.traits.broad, episodes)
     if threads_pay(episodes, width):
         kernel, numbered = _columns if numbers <= _SHORT else _rows, np.arange(episodes, dtype=np.uint32)
@@ -75,7 +89,7 @@ def simulate(
         t, x, a, cost, growth = _whole(shared, episodes=episodes, width=width, in_place=policy.in_place)
     if check.known(growth):
         require_bounded(problem, policy, *np.asarray(growth).tolist())
-    return Paths(t, x, a, cost)
+    return Paths(t, x, a, cost if trust is None else trust * cost)
 
 
 def _costs(problem: Problem, cost: Cost, tile: Tile) -> Array:
@@ -106,10 +120,11 @@ def _width(numbers: int, broad: bool, episodes: int) -> int:
 
 def _columns(shared: _Shared, episodes: Array) -> tuple[Array, ...]:
     """The states, actions and costs of these `episodes`, and how large each begins and ends, with the episodes last."""
-    problem, weights, policy, key = shared
-    tile = rollout(discretise(problem), policy, Stream.of(key), episodes)
+    problem, centre, weights, policy, key = shared
+    tile = rollout(discretise(problem), on_deviations(policy, centre), Stream.of(key), episodes)
     costs = _costs(problem, replace(problem.cost, **weights), tile)
-    return tile.x, tile.a, costs, _size(tile.x[0]) + _size(tile.x[1]), _size(tile.x[-1])
+    x = tile.x if centre is None else tile.x + centre[None, :, None]
+    return x, tile.a, costs, _size(x[0]) + _size(x[1]), _size(x[-1])
 
 
 def _size(x: Array) -> Array:
@@ -130,4 +145,4 @@ def _whole(shared: _Shared, *, episodes: int, width: int) -> tuple[Array, ...]:
         return _rows(shared, first.astype(jnp.uint32) + counters((width,)))
 
     *paths, start, end = play(jnp.int32(0)) if width == episodes else in_windows(play, episodes, width)
-    return jnp.asarray(shared[0].times), *paths, jnp.stack([start, end]).max(1)
+    return jnp.asarray(shared.problem.times), *paths, jnp.stack([start, end]).max(1)

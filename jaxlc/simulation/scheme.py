@@ -8,13 +8,12 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxlc.model.dynamics import ControlledDiffusion
 from jaxlc.model.functions import along, at, varies
 from jaxlc.model.problem import Problem
-from jaxlc.model.timeline import three_points
+from jaxlc.model.timeline import subdivided, three_points
 from jaxlc.numerics.batching import lanewise
 from jaxlc.numerics.dense import einsum, matmul, psd_factor
 from jaxlc.numerics.doubling import LinearFlow, linear_flow
@@ -101,8 +100,7 @@ def _through_timeline(problem: Problem) -> _Transition:
     assert problem.timeline is not None
     grid = jnp.asarray(problem.times)
     parts = -(-problem.resolution.intervals // problem.steps)  # a long step is cut evenly, too
-    cuts = grid[:-1, None] + problem.dt * (np.arange(parts) / parts)[None, :]
-    edges = problem.timeline.edges(problem.horizon, cuts.ravel()[1:])
+    edges = problem.timeline.edges(problem.horizon, subdivided(grid, parts)[1:-1])
     lengths = jnp.diff(edges)
     samples = jax.vmap(jax.vmap(functools.partial(_coefficients, problem), (0, None)))(three_points(edges), lengths)
     mixed = (einsum("hp,tpij->thij", jnp.array(HALVES), values).reshape(-1, *values.shape[2:]) for values in samples)

@@ -17,7 +17,7 @@ from jax import Array
 
 from jaxlc.learning.course import ENGINES, Record
 from jaxlc.learning.learner import Learner
-from jaxlc.learning.referee import Optimum, optimum_of
+from jaxlc.learning.referee import Optimum, is_plain, optimum_of
 from jaxlc.model import validation as check
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.blas import serial_blas
@@ -120,8 +120,10 @@ def complete(
 def _job(task: Task, pool: Pool, chunk: int | None) -> Job:
     machine, least = pool.machine(), min(chunk or 1, task.runs)
     sizing.require_room_to_run(least * sizing.working_bytes(task), least, machine)
-    # An LQ optimum costs less to recompute in every call than its own program would to compile.
-    optimum: Optimum | None = None if task.riccati else optimum_of(task.problem, task.learner)
+    # A plain LQ optimum costs less to recompute in every call than its own program would to compile.
+    optimum: Optimum | None = (
+        None if task.riccati and is_plain(task.problem) else optimum_of(task.problem, task.learner)
+    )
     plan_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(optimum))
     return Job(task, optimum, least if chunk else sizing.width_for(task, machine, pool.workers(), plan_bytes))
 

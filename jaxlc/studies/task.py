@@ -18,6 +18,7 @@ from jaxlc.model.problem import Problem
 from jaxlc.numerics.random import key_or_default
 from jaxlc.numerics.threads import Settings
 from jaxlc.planning.lq import LQPlanner
+from jaxlc.planning.lq_refinement import surveyed
 
 MAX_RUNS = 10**9
 
@@ -57,11 +58,13 @@ def task_of(
     key = key_or_default(key)
     if not check.known(problem, learner, key):
         raise TypeError("study runs on the host, so it cannot be traced: under jit or vmap, use jaxlc.learn")
+    course = course_of(problem, learner, episodes, engine, record)
+    problem = surveyed(problem, measure=draw is None)  # a drawn system may be faster than its example
     return Task(
         problem,
         learner,
         None if draw is None else _read(draw, key, problem, learner),
-        course_of(problem, learner, episodes, engine, record),
+        course,
         check.count("runs", runs, most=MAX_RUNS),
         np.asarray(jax.random.key_data(key)),
         str(jax.random.key_impl(key)),
