@@ -43,7 +43,8 @@ class Resolution(eqx.Module):
     Attributes:
         intervals: the least number of even intervals.
         layers: how often the intervals halve towards each break. The optimal action changes quickly just before one.
-        parts: into how many equal parts each interval of a problem that varies is then cut.
+        parts: into how many equal parts the even intervals and those between knots are cut, if the problem varies.
+        splits: into how many every interval is then cut, once a first table has proved too coarse.
         depth: how often they must halve towards the horizon, if that has been measured.
         convex: whether the cost is known to be convex, so that no blow-up need be looked for.
     """
@@ -51,6 +52,7 @@ class Resolution(eqx.Module):
     intervals: int = eqx.field(static=True, default=INTERVALS)
     layers: int = eqx.field(static=True, default=10)
     parts: int = eqx.field(static=True, default=1)
+    splits: int = eqx.field(static=True, default=1)
     depth: int | None = eqx.field(static=True, default=None)
     convex: bool = eqx.field(static=True, default=False)
 
@@ -122,7 +124,7 @@ def resolution_for(pace: Pace | None, horizon: Any, timeline: Timeline | None) -
     # Cheap control follows a moving target closely, so it pays dearly for a table that cuts the target's corners.
     knots = len(timeline.knots)
     wanted = math.sqrt(pace.feedback * max(knots, 1)) / (knots + intervals / 2)
-    room = _MOST_INTERVALS / (intervals + knots + (layers + 2) * len(timeline.breaks))
+    room = _MOST_INTERVALS / (intervals + knots)
     return Resolution(intervals, layers, _power_of_two(min(wanted, room / 2)))
 
 

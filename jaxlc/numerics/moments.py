@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -62,7 +63,7 @@ def _integrate(loop: ClosedLoop, lengths: Array, start: Array, *, states: int, s
 
         def magnus() -> tuple[Array, Array]:
             generators = tuple(length * jnp.stack(values) for values in zip(carry[1], middle, last))
-            return by_magnus(generators, carry[0], states, smooth)
+            return by_magnus(generators, carry[0], lambda F: norm(F[:states, :states]), smooth)
 
         if smooth or states <= UNROLLED:
             return (magnus(), last), None
@@ -81,14 +82,18 @@ def _integrate(loop: ClosedLoop, lengths: Array, start: Array, *, states: int, s
 
 
 def by_magnus(
-    generators: tuple[Array, ...], start: tuple[Array, Array], states: int, smooth: bool, degree: int = 0
+    generators: tuple[Array, ...],
+    start: tuple[Array, Array],
+    size: Callable[[Array], Array],
+    smooth: bool,
+    degree: int = 0,
 ) -> tuple[Array, Array]:
     """E[x x'] and the cost so far after one interval, given both at its `start`. All arrays are in lanes.
 
     Args:
         generators: F, C and W at the interval's start, middle and end, each [3, p, p, lanes] and times its length.
         start: E[x x'] [p, p, lanes], and the cost [1, 1, lanes].
-        states: how many coordinates move freely. The others are polynomials in time.
+        size: a norm of F's block of the states that move freely. The other coordinates are polynomials in time.
         smooth: make it differentiable in reverse mode.
         degree: of the polynomial that those others alone would make of E[x x'].
     """
@@ -98,7 +103,7 @@ def by_magnus(
         if smooth:
             S, cost = _by_doubling(F, C, W, carry[0], smooth)
         else:
-            rate = stored(norm(F[:states, :states]))
+            rate = stored(size(F))
             S, cost = _by_series(F, C, W, carry[0], rate, degree)
 
             def mend() -> tuple[Array, Array]:

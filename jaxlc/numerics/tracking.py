@@ -17,10 +17,11 @@ from jax import Array, lax
 
 from jaxlc.numerics.batching import lanewise
 from jaxlc.numerics.dense import row
-from jaxlc.numerics.lanes import eye, kept_product, product, transpose
+from jaxlc.numerics.lanes import eye, kept_product, norm, product, transpose
 from jaxlc.numerics.moments import by_magnus
 from jaxlc.numerics.xla import stored
 
+_SWEEPS = 24  # of balancing, enough for units that are 10^12 apart
 _DEGREE = 6  # in s, of the second moment of a deviation that only the forcing moves
 
 
@@ -50,13 +51,17 @@ def track(loop: AffineLoop, lengths: Array, mean: Array, covariance: Array) -> t
 @functools.partial(jax.jit, static_argnames="smooth")
 def _track(loop: AffineLoop, lengths: Array, mean: Array, covariance: Array, *, smooth: bool) -> tuple[Array, ...]:
     n = len(mean)
+    ratios = _balanced(lengths.sum(0)[None, None] * (loop.A[0] + product(loop.B[0], loop.K[0])))
+
+    def size(F: Array) -> Array:
+        return norm(F[:n, :n] * ratios)
 
     def interval(carry: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], Array]:
         mean, covariance = carry
         nodes = jax.tree.map(lambda table: jnp.stack([row(table, 2 * index + j) for j in range(3)]), loop)
         generators = _generators(nodes, lengths[index][None, None, None], mean)
         start = _padded(covariance, 3, 3).at[n, n].set(1.0)
-        end, cost = by_magnus(generators, (start, jnp.zeros_like(start[:1, :1])), n, smooth, _DEGREE)
+        end, cost = by_magnus(generators, (start, jnp.zeros_like(start[:1, :1])), size, smooth, _DEGREE)
         moved = end[:n, n : n + 1]
         travel = nodes.target[2] - nodes.target[0]
         return (mean + (travel + moved), end[:n, :n] - moved * transpose(moved)), cost[0, 0]
@@ -64,6 +69,19 @@ def _track(loop: AffineLoop, lengths: Array, mean: Array, covariance: Array, *, 
     step = jax.checkpoint(interval) if smooth else interval
     (mean, covariance), costs = lax.scan(step, (mean, covariance), jnp.arange(len(lengths), dtype=jnp.int32))
     return costs.sum(0), mean, covariance
+
+
+def _balanced(F: Array) -> Array:
+    """u_j / u_i [n, n, lanes], for units u in which F's rows and columns are alike, and so its norm is not inflated."""
+    F = jnp.abs(lax.stop_gradient(F))
+
+    def improve(_: Array, units: Array) -> Array:
+        scaled = F * transpose(units) / units
+        rows, columns = scaled.sum(1, keepdims=True), transpose(scaled.sum(0, keepdims=True))
+        return units * ((1 + rows) / (1 + columns)) ** 0.25
+
+    units = lax.fori_loop(0, _SWEEPS, improve, jnp.ones_like(F[:, :1]))
+    return transpose(units) / units
 
 
 def _generators(nodes: AffineLoop, length: Array, mean: Array) -> tuple[Array, Array, Array]:

@@ -155,12 +155,13 @@ def _edges(problem: Problem, mesh: Mesh, lean: bool) -> Array:
     even = horizon * mesh.nodes[2:-1:2]
     if timeline is None:
         return edges_of(horizon, even)
+    smooth = subdivided(edges_of(horizon, even, timeline.knots), 1 if lean else resolution.parts)[1:-1]
     breaks = jnp.asarray(timeline.breaks)
     reach = jnp.minimum(jnp.diff(edges_of(horizon, breaks)).max(), horizon / 16)
     layers = breaks[:, None] - reach * 0.5 ** np.arange(1, resolution.layers + 1)[None, :]
     spare = (breaks >= horizon) | (breaks <= 0)  # these only fill the timeline's room
     layers, slivers = jnp.where(spare[:, None], 0.0, layers), jnp.where(spare, 0.0, timeline.slivers)
-    return subdivided(timeline.edges(horizon, even, layers, slivers), 1 if lean else resolution.parts)
+    return subdivided(edges_of(horizon, smooth, breaks, layers, slivers), resolution.splits)
 
 
 def _moved_back(found: LQPlan, problem: Problem, centre: Array | None) -> LQPlan:

@@ -71,7 +71,7 @@ def _refined(problem: Problem, coarse: LQPlan) -> Problem:
     if problem.timeline is None:
         finer = replace(resolution, intervals=4 * mesh.steps * mesh.refine, depth=mesh.depth + 6)
     else:
-        finer = replace(resolution, parts=4 * resolution.parts)
+        finer = replace(resolution, splits=4 * resolution.splits)
     return replace(problem, resolution=finer)
 
 
