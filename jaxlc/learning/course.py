@@ -33,9 +33,22 @@ def course_of(problem: Problem, learner: Learner, episodes: int, engine: str = "
     """Check a run's arguments, and lay out its phases."""
     if not isinstance(learner, Learner):
         raise TypeError(f"learner must be a jaxlc.Learner, such as jaxlc.gls(A0, B0), but got {learner!r:.60}")
+    _require_built_in_update(learner)
     learner.check(problem)
     batches = _batches(learner, check.count("episodes", episodes, most=MAX_EPISODES))
     return Course(batches, _recorded(record, len(batches)), check.choice("engine", engine, ENGINES))
+
+
+def _require_built_in_update(learner: Learner) -> None:
+    """The loop keeps sums and no paths, so it never calls `update`. It calls every other method."""
+    owner = next(kind for kind in type(learner).__mro__ if "update" in vars(kind))
+    if owner is not Learner:
+        raise TypeError(
+            f"learner overrides update in {owner.__name__}, but learn, study and compare would never call it: they "
+            "keep only the sums of each phase, not its paths. To fit in your own way, subclass "
+            "jaxlc.estimators.Estimator and pass it as estimator=. Or call init, policy, simulate and update in a loop "
+            "of your own"
+        )
 
 
 def _batches(learner: Learner, episodes: int) -> tuple[int, ...]:
