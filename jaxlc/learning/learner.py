@@ -24,6 +24,7 @@ from jaxlc.numerics.compiling import entry
 from jaxlc.numerics.lanes import solve_one
 from jaxlc.numerics.random import key_or_default
 from jaxlc.planning.dispatch import checked_planner, default_planner
+from jaxlc.planning.lq import LQPlanner
 from jaxlc.planning.planner import Planner
 from jaxlc.simulation.scheme import Scheme, discretise
 from jaxlc.simulation.statistics import Statistics, residuals, summed
@@ -41,7 +42,7 @@ class Learner(eqx.Module):
         schedule: from `jaxlc.schedules`.
         estimator: from `jaxlc.estimators`.
         exploration: from `jaxlc.exploration`.
-        planner: by default, the one that `plan` would choose, set up for replanning in every phase.
+        planner: used as it is. By default, a cheaper setting of the one that `plan` would choose.
     """
 
     A0: Array
@@ -83,6 +84,12 @@ class Learner(eqx.Module):
     def planner_for(self, problem: Problem) -> Planner:
         """The planner given, or else the default for this problem."""
         return default_planner(problem) if self.planner is None else self.planner
+
+    def phase_planner(self, problem: Problem) -> Planner:
+        """The planner of every phase: the one given, as it is, or else a cheaper setting of the default."""
+        planner = self.planner_for(problem)
+        has_chosen_settings = self.planner is not None and type(planner) is not LQPlanner  # its mesh is no setting
+        return planner if has_chosen_settings else planner.for_learning()
 
     def init(self, problem: Problem) -> State:
         """The state before any episode. The problem's own A and B give only their shapes."""
@@ -158,7 +165,8 @@ def _init(learner: Learner, problem: Problem) -> State:
     guesses = (learner.A0, n), (learner.B0, k)
     A, B = (guess.reshape(n, columns) if guess.ndim else guess * jnp.eye(n, columns) for guess, columns in guesses)
     model, p = problem.with_drift(A, B), n + k + learner.estimator.extra_regressors
-    planner = learner.planner_for(model).for_learning()
+    planner = learner.phase_planner(model)
+    known = learner.estimator.known_entries()
     return State(
         model,
         jnp.concatenate([A, B], axis=1),
@@ -167,13 +175,14 @@ def _init(learner: Learner, problem: Problem) -> State:
         jnp.int32(0),
         jnp.zeros(()),
         planner.solve(model, key_or_default(None)) if planner.warm_starts else None,
+        None if known is None else jnp.asarray(known, bool),
     )
 
 
 @entry
 def _policy(learner: Learner, state: State, key: Array) -> Policy:
     problem, n = state.problem, state.problem.n
-    planner = learner.planner_for(problem).for_learning()
+    planner = learner.phase_planner(problem)
 
     def plan(theta: Array) -> Plan:
         return planner.solve(problem.with_drift(theta[:, :n], theta[:, n:]), jax.random.fold_in(key, 0), state.previous)

@@ -70,7 +70,8 @@ def _optimum(problem: Problem, learner: Learner) -> Optimum:
         return Optimum(planner.for_learning().solve(problem, key), jnp.zeros(()))
     exact = default_planner(problem)
     best = exact if isinstance(exact, LQPlanner) else planner.reference() or planner
-    best_plan, own = best.solve(problem, jax.random.fold_in(key, 1)), planner.for_learning().solve(problem, key)
+    best_plan = best.solve(problem, jax.random.fold_in(key, 1))
+    own = learner.phase_planner(problem).solve(problem, key)
     return Optimum(best_plan, gap_of(problem, best_plan, own, Stream.of(key)))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -24,6 +25,7 @@ class State(eqx.Module):
         phase: how many updates have been made.
         episodes: how many episodes they saw, as a float.
         previous: the last plan, for a planner that warm-starts.
+        known: which entries of theta the estimator holds at the guess, [n, n + k], or None if it holds none.
     """
 
     problem: Problem
@@ -33,6 +35,7 @@ class State(eqx.Module):
     phase: Array
     episodes: Array
     previous: Plan | None
+    known: Array | None = None
 
     @property
     def A(self) -> Array:
@@ -53,6 +56,21 @@ class State(eqx.Module):
         """(gram + diag(ridge))^-1, [n + k, n + k]: a row of theta has this covariance for each unit of noise."""
         p = len(ridge)
         return regularised_solve(self.pooled.gram[:p, :p], ridge, jnp.eye(p))
+
+    def row_uncertainties(self, ridge: Array) -> Array:
+        """Each row's `uncertainty` given its known entries, [n, n + k, n + k]. It is 0 along those."""
+        p = len(ridge)
+        if self.known is None:
+            return jnp.broadcast_to(self.uncertainty(ridge), (self.problem.n, p, p))
+        return jax.vmap(restricted_solve, (0, None, None, None))(
+            ~self.known, self.pooled.gram[:p, :p], ridge, jnp.eye(p)
+        )
+
+
+def restricted_solve(free: Array, gram: Array, ridge: Array, right: Array) -> Array:
+    """`regularised_solve` for the unknowns that the mask `free` [p] marks. The others are 0."""
+    pairs = free[:, None] & free[None, :]
+    return regularised_solve(jnp.where(pairs, gram, 0.0), ridge, jnp.where(free[:, None], right, 0.0))
 
 
 def regularised_solve(gram: Array, ridge: Array, right: Array) -> Array:

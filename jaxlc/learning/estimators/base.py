@@ -31,6 +31,10 @@ class Estimator(eqx.Module):
         """The ridge on each regressor, [n + k], which exploration reads as the precision of a prior."""
         return PRIOR * state.scales.ridge
 
+    def known_entries(self) -> Array | None:
+        """A mask [n, n + k] of the entries of theta that `fit` holds at the guess, which need no exploring."""
+        return None
+
     def screen(self, state: State) -> Screen | None:
         """What to do to each step of the next phase before it is summed. Any screen needs the path engine."""
         return None

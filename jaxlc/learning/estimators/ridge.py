@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlc.learning.estimators.base import Estimator
-from jaxlc.learning.state import State, regularised_solve
+from jaxlc.learning.state import State, regularised_solve, restricted_solve
 from jaxlc.model import validation as check
 from jaxlc.simulation.statistics import Statistics
 
@@ -25,6 +25,7 @@ class Ridge(Estimator):
         pooled: use every phase so far, rather than the last alone.
         centre: what the ridge shrinks towards: "zero", "guess", the "last" estimate, or a pair (A, B).
         known: a pair of boolean masks, for A and for B, of the entries that keep their value in the guess.
+            Exploration spends nothing on them.
     """
 
     ridge: Array | None
@@ -52,6 +53,9 @@ class Ridge(Estimator):
     def penalty(self, state: State) -> Array:
         return super().penalty(state) if self.ridge is None else jnp.broadcast_to(self.ridge, state.guess.shape[1:])
 
+    def known_entries(self) -> Array | None:
+        return None if self.known is None else self.known != 0
+
     def normal_equations(self, state: State, latest: Statistics) -> tuple[Array, Array, Array]:
         """The gram matrix, the ridge and the right-hand side [n + k, n] that the change in theta solves."""
         gram, cross = state.pooled if self.pooled else latest
@@ -65,9 +69,9 @@ class Ridge(Estimator):
             return state.theta + regularised_solve(gram, ridge, right).T
 
         def row(free: Array, right: Array) -> Array:
-            return regularised_solve(gram * free[:, None] * free[None, :], ridge, (free * right)[:, None])[:, 0]
+            return restricted_solve(free, gram, ridge, right[:, None])[:, 0]
 
-        return state.theta + jax.vmap(row)((self.known == 0).astype(float), right.T)
+        return state.theta + jax.vmap(row)(self.known == 0, right.T)
 
 
 def _side_by_side(name: str, pair: Any) -> Array:

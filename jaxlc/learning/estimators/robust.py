@@ -51,6 +51,9 @@ class JumpRobust(Estimator):
     def penalty(self, state: State) -> Array:
         return self.estimator.penalty(state)
 
+    def known_entries(self) -> Array | None:
+        return self.estimator.known_entries()
+
     def screen(self, state: State) -> _Threshold:
         problem, jumps = state.problem, state.problem.dynamics.jumps
         n, dt, total = problem.n, problem.dt, state.scales.noise
