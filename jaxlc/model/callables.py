@@ -11,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxlc.model import validation as check
 from jaxlc.model.functions import Function, floats
-from jaxlc.model.policies import Policy
-from jaxlc.model.problem import Problem
+from jaxlc.model.policies import Dithered, Policy
+from jaxlc.model.problem import Gaussian, Problem
+from jaxlc.model.purity import require_pure_on_host
 from jaxlc.numerics.substitution import on_columns
 from jaxlc.numerics.traits import Traits, traits_of
 
@@ -46,13 +48,16 @@ class _Pointwise(Policy):
 
 
 def as_policy(policy: Policy | Callable[[Any, Any], Any], problem: Problem) -> Policy:
-    """Any callable (t, x) -> a as a `Policy` that fits `problem`."""
+    """Any callable (t, x) -> a as a `Policy` that fits `problem`. One with randomness or memory is refused."""
     if isinstance(policy, Policy):
-        return type(policy).bound(policy, problem)  # equinox takes as long to bind a method as a small simulation
+        policy = type(policy).bound(policy, problem)  # equinox takes as long to bind a method as a small simulation
+        _check_subclass(policy, problem)
+        return policy
     function = Function("policy", policy)
     try:
         program = function.traced("policy", *floats((), (problem.n,)))
     except TypeError:
+        _check_on_host(policy, problem)
         shape, traceable, traits = np.shape(policy(0.0, np.zeros(problem.n))), False, Traits()
     else:
         function = function.frozen(program)
@@ -60,3 +65,20 @@ def as_policy(policy: Policy | Callable[[Any, Any], Any], problem: Problem) -> P
     if shape != (problem.k,) and (shape, problem.k) != ((), 1):
         raise ValueError(f"policy(t, x) must return an action of shape ({problem.k},), but returns shape {shape}")
     return _Pointwise(function, problem.k, traceable, traits)
+
+
+def _check_subclass(policy: Policy, problem: Problem) -> None:
+    """Trace a user's own kind of `Policy`, which refuses one with randomness or memory."""
+    if isinstance(policy, Dithered):
+        _check_subclass(policy.plan, problem)
+    if not type(policy).__module__.startswith("jaxlc."):
+        act = jax.tree_util.Partial(type(policy).act, policy)
+        Function("policy", act).traced("policy", *floats((), (problem.n, 1)))
+
+
+def _check_on_host(policy: Callable[[Any, Any], Any], problem: Problem) -> None:
+    """Probe the policy around the problem's start. Under `jit`, where that is not known, probe it around 0."""
+    start = problem.x0.mean if isinstance(problem.x0, Gaussian) else problem.x0
+    centre = np.array(start, float) if check.known(start) else np.zeros(problem.n)
+    horizon = float(problem.horizon) if check.known(problem.horizon) else 1.0
+    require_pure_on_host(policy, horizon, centre)

@@ -13,6 +13,7 @@ from jax.extend.core import ClosedJaxpr
 from jax.typing import ArrayLike
 
 from jaxlc.model import validation as check
+from jaxlc.model.purity import call_pure
 from jaxlc.model.tables import Table
 from jaxlc.numerics.tracing import digest_of, recorded
 
@@ -43,8 +44,12 @@ class Function(eqx.Module):
         self.digest = ""
 
     def __call__(self, *args: Any) -> Any:
+        return self.rebuilt()(*args)
+
+    def rebuilt(self) -> Callable[..., Any]:
+        """The user's callable, holding these arrays."""
         leaves = [other if array is None else jnp.asarray(array) for array, other in zip(self.arrays, self.others)]
-        return jax.tree.unflatten(self.structure, leaves)(*args)
+        return jax.tree.unflatten(self.structure, leaves)
 
     def fitted(self, name: str, *shapes: check.Shape) -> tuple[Function, check.Shape]:
         """This function `read` for float arguments of these shapes, and the shape that it then returns."""
@@ -53,8 +58,12 @@ class Function(eqx.Module):
 
     def traced(self, name: str, *examples: Any, result: Callable[[Any], Any] = jnp.asarray) -> ClosedJaxpr:
         """The `result` that it now computes from its own arrays and from arguments like these."""
+
+        def call(own: list[Array | None], *args: Any) -> Any:
+            return result(call_pure(name, replace(self, arrays=own).rebuilt(), *args))
+
         try:
-            return jax.make_jaxpr(lambda own, *args: result(replace(self, arrays=own)(*args)))(self.arrays, *examples)
+            return jax.make_jaxpr(call)(self.arrays, *examples)
         except jax.errors.JAXTypeError as error:
             raise TypeError(
                 f"{name} cannot be traced by JAX: write it with jax.numpy, and with jnp.where in place of `if`"

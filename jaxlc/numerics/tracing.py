@@ -46,8 +46,8 @@ def emptied(closed: ClosedJaxpr) -> Jaxpr:
     return closed.jaxpr.with_consts([]) if hasattr(closed.jaxpr, "with_consts") else closed.jaxpr
 
 
-def digest_of(program: ClosedJaxpr) -> str:
-    """A hash of the program's steps and of the numbers that it closes over, which must be known."""
+def digest_of(program: Any) -> str:
+    """A hash of a program's steps and of the numbers that it closes over, which must be known. Or of a part of one."""
     return _digest(_described(program))
 
 
