@@ -67,7 +67,7 @@ def is_right(fit: lc.Fit) -> bool:
 def arrays(n: int, k: int, episodes: int, jitter: float, budget: float) -> bool:
     """Print a row of the table for arrays, and return whether the fits are right."""
     log = log_of(n, k, episodes, jitter)
-    euler = lc.identify(*log, scheme="euler")
+    euler = lc.identify(*log, scheme="euler", offset=False)
     agree = np.allclose(np.hstack([euler.A, euler.B]), by_lstsq(*log), atol=1e-8) and is_right(lc.identify(*log))
     times = compared(budget, lambda: by_lstsq(*log), lambda: lc.identify(*log, "euler"), lambda: lc.identify(*log))
     print(table_row([n, k, f"{episodes * STEPS:,}", f"{jitter:.0%}", *times]))

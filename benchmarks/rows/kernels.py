@@ -216,7 +216,9 @@ def identify(n: int, episodes: int) -> Row:
         import jaxlc as lc
 
         t, x, a = log()
-        return Program(lambda: lc.identify(t[0], x, a[:, :-1], scheme="euler"), lambda fit: exactly(*fit.A[0, :2]))
+        return Program(
+            lambda: lc.identify(t[0], x, a[:, :-1], "euler", offset=False), lambda fit: exactly(*fit.A[0, :2])
+        )
 
     def in_numpy(precision: str) -> Program:
         from benchmarks.identification import by_lstsq

@@ -13,8 +13,8 @@ def identify(
     log: Annotated[Path, typer.Argument(help="A CSV file of times, states and actions, of at most 1 GiB.")],
     scheme: Annotated[str, typer.Option(help="'exact', or 'euler' for the paper's estimator.")] = "exact",
     offset: Annotated[
-        bool | None, typer.Option("--offset/--no-offset", help="Fit b. By default, only if the log clearly has one.")
-    ] = None,
+        bool, typer.Option("--offset/--no-offset", help="Fit b. Leave it out only if it is known to be 0.")
+    ] = True,
     study: Annotated[Path | None, typer.Option(help="Write the fit to this study file, for `jaxlc run`.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the study file if it exists.")] = False,
     time: Annotated[str | None, typer.Option(help="By default t, time or timestamp.", rich_help_panel=_COLUMNS)] = None,
@@ -43,7 +43,7 @@ def identify(
 
     def with_flags(text: str) -> str:
         text = re.sub(r"the option '(\w+)'", lambda option: f"--{option[1].replace('_', '-')}", text)
-        text = text.replace("Set --offset to false if it is, or to true", "Use --no-offset if it is, or --offset")
+        text = text.replace("set --offset to false", "use --no-offset")
         return text.replace("scheme='euler'", "--scheme euler")
 
     if study is not None and study.exists() and (not force or study.samefile(log)):

@@ -65,9 +65,9 @@ def test_an_incomplete_fit_is_explained_and_not_written(folder):
     assert done.exit_code == 1 and not (folder / "fit.toml").exists()
 
 
-def test_an_assumed_offset_is_explained_with_the_flags(folder):
+def test_an_offset_that_the_log_cannot_show_is_explained_with_the_flag(folder):
     (folder / "log.csv").write_text("t,x,u\n0,0,1\n1,0.6,1\n2,0.87,1\n3,0.95,1\n4,0.99,1\n")
-    assert "Use --no-offset if it is, or --offset to see" in jaxlc("identify", "log.csv").stdout
+    assert "If b is known to be 0, use --no-offset" in jaxlc("identify", "log.csv").stdout
     assert "not identifiable" not in jaxlc("identify", "log.csv", "--no-offset").stdout
 
 

@@ -31,7 +31,7 @@ def unidentified(*arguments, **options):
 @pytest.mark.parametrize("scheme", ["euler", "exact"])
 def test_a_constant_gain_identifies_only_the_closed_loop(scheme):
     problem = lc.Problem(lc.Dynamics(1.0, 1.0, 1.0), x0=1.0)
-    paths = lc.simulate(problem, lc.AffinePolicy(-2.0), key=jax.random.key(0), episodes=2000)
+    paths = lc.simulate(problem, lc.AffinePolicy(-2.0), key=jax.random.key(0), episodes=4000)
     fit = unidentified(paths.t, paths.x, paths.a, scheme)
     assert "a = -2 x. So only A - 2B is identifiable" in repr(fit)
     assert np.isnan(fit.A).all() and np.isnan(fit.B).all() and np.isinf(fit.interval()[0].B).all()
@@ -90,11 +90,12 @@ def test_only_the_entangled_columns_are_withheld(kind):
 def test_a_constant_action_cannot_be_told_from_an_offset():
     t = times("regular", 40)
     x, _ = sample(t, 3, sigma=0.0, b=np.array([0.4, 2.0]), dither=0.0)
-    with pytest.warns(lc.IdentifiabilityWarning, match="holds only if b = 0"):
-        assert lc.identify(t, x, np.full((3, 40), 2.0)).offset_assumed
     assert_allclose(lc.identify(t, x, np.full((3, 40), 2.0), offset=False).B, [[0.2], [1.0]], atol=1e-9)
-    fit = unidentified(t, x, np.full((3, 40), 2.0), offset=True)
-    assert fit.relations == ("a = 2",) and fit.combinations[0].name == "b + 2B"
+    for origin in 0.0, 295.0:
+        fit = unidentified(t, x + origin, np.full((3, 40), 2.0))
+        assert fit.relations == ("a = 2",) and fit.combinations[0].name == "b + 2B"
+        assert np.isnan(fit.B).all() and "If b is known to be 0" in fit.diagnosis()
+        assert_allclose(fit.A, A, atol=1e-9)
 
 
 def test_fewer_steps_than_unknowns():
@@ -105,4 +106,5 @@ def test_fewer_steps_than_unknowns():
 def test_a_redundant_basis_is_reported():
     t = times("regular", 30)
     fit = unidentified(t, sample(t, 5)[0][..., :1], basis=[np.sin, lambda t: 2 * np.sin(t), np.ones_like])
-    assert fit.relations == ("basis[1] x = 2 basis[0] x",) and np.isfinite(fit.A[2]).all()
+    assert fit.relations == ("basis[1] x = 2 basis[0] x", "basis[1] = 2 basis[0]")
+    assert np.isfinite(fit.A[2]).all()

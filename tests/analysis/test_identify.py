@@ -31,11 +31,12 @@ def test_euler_is_weighted_least_squares(kind):
     t = times(kind, 40)
     x, a = sample(t, 5)
     root = np.sqrt(np.diff(t))[:, None]
-    z, y = (np.concatenate([x[:, :-1], a], 2) * root).reshape(-1, 3), (np.diff(x, axis=1) / root).reshape(-1, 2)
+    z = (np.dstack([x[:, :-1], a, np.ones_like(a)]) * root).reshape(-1, 4)
+    y = (np.diff(x, axis=1) / root).reshape(-1, 2)
     theta = np.linalg.lstsq(z, y)[0]
     fit = lc.identify(t, x, a, scheme="euler")
-    assert_allclose(np.hstack([fit.A, fit.B]), theta.T, rtol=1e-10)
-    assert_allclose(fit.covariance, (y - z @ theta).T @ (y - z @ theta) / (200 - 3), rtol=1e-10)
+    assert_allclose(np.column_stack([fit.A, fit.B, fit.b]), theta.T, rtol=1e-10)
+    assert_allclose(fit.covariance, (y - z @ theta).T @ (y - z @ theta) / (200 - 4), rtol=1e-10)
 
 
 @pytest.mark.parametrize("h", [1e-4, 0.1, 1.5])
@@ -122,11 +123,10 @@ def test_intervals_cover_the_truth(case):
 
 
 @pytest.mark.parametrize("kind", ["regular", "jittered"])
-def test_an_offset_is_fitted_when_the_log_has_one(kind):
+def test_the_fit_does_not_depend_on_the_origin(kind):
     t, centre = times(kind, 100), np.array([3e7, -300.0])
     x, a = sample(t, 20)
-    assert lc.identify(t, x, a).b is None
-    plain, shifted = lc.identify(t, x, a, offset=True), lc.identify(t, x + centre, a)
+    plain, shifted = lc.identify(t, x, a), lc.identify(t, x + centre, a)
     assert_allclose(shifted.A, plain.A, atol=1e-5)
     assert_allclose(shifted.stderr.A, plain.stderr.A, rtol=1e-4)
     assert_allclose(shifted.b + shifted.A @ centre, plain.b, atol=1e-5)
@@ -204,7 +204,7 @@ def test_a_fit_with_a_basis_becomes_dynamics_that_vary():
 
 
 def test_a_log_with_no_step_to_spare_claims_no_accuracy():
-    fit = lc.identify([0.0, 0.5], [1.0, math.exp(-0.5)])
+    fit = lc.identify([0.0, 0.5], [1.0, math.exp(-0.5)], offset=False)
     assert_allclose(fit.A, [[-1.0]])
     assert np.inf == fit.interval()[1].A and np.isnan(fit.covariance).all()
 
@@ -242,5 +242,5 @@ def test_bad_input_is_named(arguments, options, message):
 def test_too_many_unknowns_for_the_iterative_fit_are_refused(monkeypatch):
     monkeypatch.setattr(irregular, "MAX_UNKNOWNS", 5)
     t = times("jittered", 20)
-    with pytest.raises(ValueError, match="at most 5 coefficients, but this model has 6"):
+    with pytest.raises(ValueError, match="at most 5 coefficients, but this model has 8"):
         lc.identify(t, *sample(t))

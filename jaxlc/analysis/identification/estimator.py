@@ -27,7 +27,7 @@ def identify(
     scheme: str = "exact",
     *,
     episode: Any = None,
-    offset: bool | None = None,
+    offset: bool | None = True,
     basis: Basis | None = None,
     states: Sequence[str] | None = None,
     actions: Sequence[str] | None = None,
@@ -41,14 +41,13 @@ def identify(
         scheme: "exact" fits the continuous-time system that was sampled. "euler" is the regression of dx / dt on
             (x, a), which is the paper's estimator, and is biased by O(dt) unless the data came from Euler steps.
         episode: a label for each row, [rows], if t, x and a are flat tables. The rows may then come in any order.
-        offset: whether to fit b. By default it is fitted only if the log clearly has one (p < 1e-8).
+        offset: whether to fit b. Pass False only if b is known to be 0, since the fit then depends on the origin.
         basis: functions phi_j of time. The drift is then sum_j phi_j(t) (A_j x + B_j a + b_j).
         states: names for the states, used in messages.
         actions: names for the actions.
 
     Warns:
-        IdentifiabilityWarning: if the log does not determine every coefficient, in which case those entries are NaN,
-            or if `offset` is None and the log cannot show whether there is one.
+        IdentifiabilityWarning: if the log does not determine every coefficient, in which case those entries are NaN.
     """
     if scheme not in ("euler", "exact"):
         raise ValueError(f"scheme must be one of 'euler', 'exact', but got {scheme!r:.60}")
@@ -68,7 +67,7 @@ def identify(
 
     iterative = exact and (basis is not None or not steps.regular)
     with contextlib.nullcontext() if iterative and n * len(design.rounding) > LARGE else serial_blas():
-        regression = regress(design, offset)
+        regression = regress(design, offset is None or bool(offset))
         solution = fit_nonlinear(design, regression, basis) if iterative else fit_linear(design, regression, exact)
 
     theta, measured = solution.theta.copy(), count > len(regression.kept)
@@ -100,7 +99,6 @@ def identify(
         freedom=split(freedom),
         relations=tuple(relations),
         combinations=tuple(combinations),
-        offset_assumed=regression.offset is None,
         scheme=scheme,
         basis=basis,
         steps=count,

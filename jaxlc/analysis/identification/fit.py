@@ -14,10 +14,7 @@ from jaxlc.analysis.presentation import aligned, require_level
 if TYPE_CHECKING:
     from jaxlc.model.dynamics import Dynamics
 
-_OFFSET_ASSUMED = (
-    "Some combination of the states and actions is constant throughout the log, so an offset b is not identifiable, "
-    "and this fit holds only if b = 0. Set the option 'offset' to false if it is, or to true to see what holds anyway."
-)
+_IF_NO_OFFSET = " If b is known to be 0, set the option 'offset' to false."
 
 
 class IdentifiabilityWarning(UserWarning):
@@ -55,7 +52,6 @@ class Fit:
         freedom: the degrees of freedom of each standard error.
         relations: the linear relations that hold throughout the log, such as "a = -2 x". Empty if there is none.
         combinations: what can be identified in spite of them.
-        offset_assumed: whether b was taken to be 0, unasked, where the log cannot show that it is.
         scheme: "exact" or "euler".
         basis: the functions of time, if any.
         steps: how many steps were fitted.
@@ -73,7 +69,6 @@ class Fit:
     freedom: Coefficients
     relations: tuple[str, ...]
     combinations: tuple[Combination, ...]
-    offset_assumed: bool
     scheme: str
     basis: Basis | None
     steps: int
@@ -112,14 +107,16 @@ class Fit:
     def diagnosis(self) -> str:
         """What the log fails to determine and why, or "" if it determines everything."""
         if self.identifiable:
-            return _OFFSET_ASSUMED if self.offset_assumed else ""
+            return ""
         names = [combination.name for combination in self.combinations]
         what = "their columns of the model are not identifiable"
         if names:
             what = f"only {_listed(names)} {'is' if len(names) == 1 else 'are'} identifiable, not the terms separately"
+        involves_offset = self.b is not None and np.isnan(self.b).any()
         return (
             f"Throughout the log, to within rounding, {_listed(self.relations)}. So {what}. "
             "Log more steps in which they vary independently, for example with noise added to the actions."
+            + (_IF_NO_OFFSET if involves_offset else "")
         )
 
     def dynamics(self) -> Dynamics:

@@ -82,7 +82,7 @@ def _starts(design: Design, regression: Regression, coarse: bool) -> list[np.nda
         if count >= 2 * steps.p:
             short = steps.only(np.flatnonzero(steps.h <= np.quantile(steps.h, share))[:count])
             if short.data[: steps.p - 1].any():
-                fit = regress(design._replace(steps=short), bool(regression.offset))
+                fit = regress(design._replace(steps=short), regression.offset)
                 fits += [(fit.theta, short.h.mean())] if np.array_equal(fit.kept, regression.kept) else []
     drifts = [(logarithm(steps, theta, h), theta) for theta, h in fits]
     return [theta if drift is None else drift for drift, theta in drifts]

@@ -6,12 +6,10 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg, special
+from scipy import linalg
 
 from jaxlc.analysis.identification.blocks import blocks, each, grouped, total
 from jaxlc.analysis.identification.steps import Steps
-
-OFFSET_LEVEL = 1e-8  # the p-value below which a log is taken to have an offset
 
 
 class Design(NamedTuple):
@@ -40,7 +38,7 @@ class Regression(NamedTuple):
     motion: np.ndarray  # [n], the sum of dx^2 / h
     unexplained: float  # the least, over the states, of the residual's size relative to that of dx
     relations: dict[int, np.ndarray]  # each redundant regressor, as a combination [J p] of the kept ones
-    offset: bool | None  # whether the constant was fitted; None if it was not, and the log cannot show that it is 0
+    offset: bool  # whether the constant is a regressor
 
 
 def triangular(block: Callable[[slice], np.ndarray], parts: list[slice]) -> np.ndarray:
@@ -57,17 +55,15 @@ def triangular(block: Callable[[slice], np.ndarray], parts: list[slice]) -> np.n
     return factor_of(each(lambda group: factor_of(block(part).T for part in group), grouped(parts)))
 
 
-def regress(design: Design, offset: bool | None) -> Regression:
-    """Least squares. With `offset` None, the constant is a regressor only if the data clearly call for it."""
+def regress(design: Design, offset: bool) -> Regression:
+    """Least squares. With an `offset` the constant comes first, so what is kept does not depend on the origin."""
     factor = triangular(design.block, design.parts)
-    width, count = len(design.rounding), len(design.steps.h)
+    width = len(design.rounding)
     by_entry = np.arange(width).reshape(-1, design.steps.p).T
     constants, others = by_entry[-1].tolist(), by_entry[:-1].ravel().tolist()
     noise = design.rounding * np.linalg.norm(factor[:, :width], axis=0)
-    if offset is None:
-        offset = _needs_offset(factor, noise, others, constants, count)
     kept, reduced, inverse = _independent(factor, noise, constants + others if offset else others)
-    if not kept:
+    if not factor[:, others].any():
         raise ValueError("x and a are 0 at the start of every step, so the log says nothing about A or B")
     theta = np.zeros((design.steps.n, width))
     theta[:, kept] = (inverse @ reduced[: len(kept), len(kept) :]).T
@@ -94,22 +90,6 @@ def _independent(factor: np.ndarray, noise: np.ndarray, order: list[int]) -> tup
         if clear.all():
             return kept, reduced, inverse
         del kept[int(np.argmin(clear))]
-
-
-def _needs_offset(
-    factor: np.ndarray, noise: np.ndarray, others: list[int], constants: list[int], count: int
-) -> bool | None:
-    """An F test, for each state, of the constants given the other regressors. None if those add up to a constant."""
-    kept, reduced, _ = _independent(factor, noise, others + constants)
-    r, extra = len(kept), len(set(kept) & set(constants))
-    if count <= r:
-        return False
-    if not extra:
-        return None
-    explained, left = (np.sum(part**2, 0) for part in (reduced[r - extra : r, r:], reduced[r:, r:]))
-    floor = 1e-10 * np.sum(reduced[:, r:] ** 2, 0) + np.finfo(float).tiny  # rounding errors are not independent
-    ratio = explained / extra / (left / (count - r) + floor)
-    return bool(special.fdtrc(extra, count - r, ratio.max()) < OFFSET_LEVEL)
 
 
 def _relation(factor: np.ndarray, noise: np.ndarray, kept: list[int], inverse: np.ndarray, column: int) -> np.ndarray:
