@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.signal import lfilter
 
 import jaxlc as lc
 from benchmarks.measure import hardware, seconds, table_row, timed
@@ -128,6 +129,21 @@ def coverage(logs: int = 4000, episodes: int = 10) -> bool:
     return all([*good, row("Gaussian, 90% jitter", "exact", np.hstack(system(2, 1)), *jittered)])
 
 
+def short_logs(logs: int = 4000, rows: int = 1260) -> bool:
+    """Print the coverage for one state about its mean, by the log's length, and return whether it is 90% to 97%."""
+    print(f"\nCoverage of A over {logs} logs of one state, each of {rows} steps\n")
+    heading("length in time constants", "median of A / truth", "coverage")
+    rng, good = np.random.default_rng(0), []
+    for length in 50, 20, 5, 2:
+        t, decay = np.linspace(0, length, rows + 1), np.exp(-length / rows)
+        noise = np.pad(rng.normal(size=(logs, rows)), ((0, 0), (1, 0)))
+        fits = [lc.identify(t, 3 + x) for x in lfilter([1.0], [1.0, -decay], noise)]
+        rate = np.mean([low.A.item() < -1 < high.A.item() for low, high in map(lc.Fit.interval, fits)])
+        print(table_row([length, f"{-np.median([fit.A for fit in fits]):.2f}", f"{rate:.1%}"]))
+        good.append(0.90 <= rate <= 0.97)
+    return all(good)
+
+
 def timings(quick: bool) -> bool:
     """Print both tables, and return whether every fit was right."""
     many, budget = (100, 0.0) if quick else (10_000, 1.0)
@@ -147,4 +163,5 @@ if __name__ == "__main__":
     parser.add_argument("--quick", action="store_true", help="small sizes, only to check that the fits are right")
     parser.add_argument("--coverage", action="store_true", help="measure the intervals' coverage, not the time")
     options = parser.parse_args()
-    sys.exit(0 if (coverage() if options.coverage else timings(options.quick)) else "a fit is wrong")
+    right = all([coverage(), short_logs()]) if options.coverage else timings(options.quick)
+    sys.exit(0 if right else "a fit is wrong")

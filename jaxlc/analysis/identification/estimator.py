@@ -71,9 +71,10 @@ def identify(
         solution = fit_nonlinear(design, regression, basis) if iterative else fit_linear(design, regression, exact)
 
     theta, measured = solution.theta.copy(), count > len(regression.kept)
-    stderr, freedom = np.full(theta.shape, np.inf), np.zeros(theta.shape)
+    stderr, freedom, bias = np.full(theta.shape, np.inf), np.zeros(theta.shape), np.zeros(theta.shape)
     if measured:
         stderr[:, regression.kept], freedom[:, regression.kept] = np.sqrt(solution.variance), solution.freedom
+        bias[:, regression.kept] = solution.bias * stderr[:, regression.kept]
     regressors, columns = _labels(states, actions, basis)
     relations, combinations = [], []
     for column, weights in regression.relations.items():
@@ -97,6 +98,7 @@ def identify(
         covariance=solution.covariance if measured else np.full((n, n), np.nan),
         stderr=split(stderr),
         freedom=split(freedom),
+        bias=split(np.where(np.isnan(theta), 0.0, bias)),
         relations=tuple(relations),
         combinations=tuple(combinations),
         scheme=scheme,

@@ -50,6 +50,7 @@ class Fit:
         covariance: C [n, n], the noise's covariance per unit of time, diffusion and jumps together.
         stderr: the standard errors, as `stderr.A`, `stderr.B` and `stderr.b`.
         freedom: the degrees of freedom of each standard error.
+        bias: the median error of least squares on a log this short. `interval` allows for it.
         relations: the linear relations that hold throughout the log, such as "a = -2 x". Empty if there is none.
         combinations: what can be identified in spite of them.
         scheme: "exact" or "euler".
@@ -67,6 +68,7 @@ class Fit:
     covariance: np.ndarray
     stderr: Coefficients
     freedom: Coefficients
+    bias: Coefficients
     relations: tuple[str, ...]
     combinations: tuple[Combination, ...]
     scheme: str
@@ -93,15 +95,16 @@ class Fit:
         return size[:, None] * (vectors * np.sqrt(np.maximum(values, 0.0))) @ vectors.T
 
     def interval(self, level: float = 0.95) -> tuple[Coefficients, Coefficients]:
-        """The lower and the upper ends of each coefficient's confidence interval."""
+        """The lower and the upper ends of each coefficient's confidence interval, about its value less its `bias`."""
         require_level(level)
 
-        def end(sign: int, value: Any, stderr: Any, freedom: Any) -> Any:
+        def end(sign: int, value: Any, bias: Any, stderr: Any, freedom: Any) -> Any:
             if value is None:
                 return None
-            return np.nan_to_num(value) + sign * special.stdtrit(np.maximum(freedom, 1), (1 + level) / 2) * stderr
+            reach = special.stdtrit(np.maximum(freedom, 1), (1 + level) / 2) * stderr
+            return np.nan_to_num(value) - bias + sign * reach
 
-        parts = list(zip((self.A, self.B, self.b), self.stderr, self.freedom))
+        parts = list(zip((self.A, self.B, self.b), self.bias, self.stderr, self.freedom))
         return Coefficients(*(end(-1, *part) for part in parts)), Coefficients(*(end(1, *part) for part in parts))
 
     def diagnosis(self) -> str:

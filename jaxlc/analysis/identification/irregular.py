@@ -137,11 +137,11 @@ def _solution(
     if np.any(sizes.max(0) > 1.05 * sizes.min(0)):
         ones, relative = np.ones((1, count)), (sizes / sizes.max(0))[..., None]
         residual /= np.maximum(cells.apply(relative, lambda chosen: ones[:, chosen]), 1e-6)
-    _, inflation, freedom = summarise(design, regression, lambda part: residual[:, part])
+    _, inflation, freedom, bias = summarise(design, regression, lambda part: residual[:, part])
 
     bread = linalg.cho_factor(objective.curvature(theta, np.diag(weight)), overwrite_a=True)
     influence = linalg.cho_solve(bread, np.kron(np.eye(n), whiten[:, kept]), overwrite_b=True)
     variance = np.sum(influence * (objective.curvature(theta, np.outer(weight, weight) * noise) @ influence), 0)
     variance = np.maximum(variance, 0.0).reshape(n, -1) * inflation * units[:, kept] ** 2
     scale = design.steps.scale[:n]
-    return Solution(theta * units, variance, freedom, covariance * np.outer(scale, scale))
+    return Solution(theta * units, variance, freedom, bias, covariance * np.outer(scale, scale))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
+from jaxlc.analysis.identification.bias import studentised_bias
 from jaxlc.analysis.identification.blocks import blocks, each, grouped, total
 from jaxlc.analysis.identification.steps import Steps
 
@@ -114,6 +115,7 @@ class Residuals(NamedTuple):
     covariance: np.ndarray  # [n, n], of a step's noise over sqrt(h), averaged over the steps
     inflation: np.ndarray  # [n, r], the variance of a coefficient over what noise of a constant size would give
     freedom: np.ndarray  # [r], the degrees of freedom of that variance
+    bias: np.ndarray  # [n, r], of a coefficient, in standard errors
 
 
 def summarise(design: Design, regression: Regression, residuals: Callable[[slice], np.ndarray]) -> Residuals:
@@ -129,17 +131,28 @@ def summarise(design: Design, regression: Regression, residuals: Callable[[slice
     influence = regression.inverse / np.linalg.norm(regression.inverse, axis=1, keepdims=True)
 
     def sums(part: slice) -> tuple[np.ndarray, ...]:
-        residual, white = residuals(part), whiten @ design.block(part)[:width]
+        residual = residuals(part)
+        with_next = whiten @ design.block(slice(part.start, part.stop + 1))[:width]
+        white, following = with_next[:, : residual.shape[1]], _following(design.steps, part, with_next)
+        lagged = [values[:, : following.shape[1]] @ following.T for values in (white, residual)]
         leverage, share = np.einsum("rm,rm->m", white, white), influence @ white
         share *= share
         weighted = (residual * residual * (1 + leverage)) @ share.T
         leverage *= leverage
         shortfall = share @ leverage
         share *= share
-        return residual @ residual.T, weighted, shortfall, share @ (1 - leverage) ** 2
+        return residual @ residual.T, weighted, shortfall, share @ (1 - leverage) ** 2, *lagged
 
-    products, weighted, shortfall, fourth = total(sums, design.parts)
+    products, weighted, shortfall, fourth, persistence, response = total(sums, design.parts)
     covariance = products / max(count - r, 1)
     variance = np.diagonal(covariance)[:, None]
     inflation = weighted / np.where(variance > 0, variance, 1.0) + shortfall
-    return Residuals(covariance, inflation, np.minimum(1 / np.maximum(fourth, 1 / count), count - r))
+    freedom = np.minimum(1 / np.maximum(fourth, 1 / count), count - r)
+    response = response / count / np.sqrt(np.where(variance > 0, variance, 1.0))
+    return Residuals(covariance, inflation, freedom, studentised_bias(persistence, response, influence.T, count))
+
+
+def _following(steps: Steps, part: slice, with_next: np.ndarray) -> np.ndarray:
+    """The regressors of the step after each one in `part`, weighted like that one; 0 where its episode ends."""
+    h = steps.h[part.start : part.stop + 1]
+    return with_next[:, 1:] * (steps.continued[part][: len(h) - 1] * np.sqrt(h[:-1] / h[1:]))

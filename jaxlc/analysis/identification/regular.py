@@ -24,6 +24,7 @@ class Solution(NamedTuple):
     theta: np.ndarray  # [n, J p]
     variance: np.ndarray  # [n, r]
     freedom: np.ndarray  # [r]
+    bias: np.ndarray  # [n, r], in standard errors
     covariance: np.ndarray  # [n, n]
 
 
@@ -31,10 +32,10 @@ def fit_linear(design: Design, regression: Regression, exact: bool) -> Solution:
     """The regression itself or, if `exact`, the system whose transition over one step it is."""
     steps, theta, width = design.steps, regression.theta, regression.theta.shape[1]
     misfit = np.hstack([-theta, np.eye(steps.n)])
-    noise, inflation, freedom = summarise(design, regression, lambda part: misfit @ design.block(part))
+    noise, inflation, freedom, bias = summarise(design, regression, lambda part: misfit @ design.block(part))
     if not exact:
         variance = np.outer(np.diagonal(noise), np.sum(regression.inverse**2, 1))
-        return Solution(theta, variance * inflation, freedom, noise)
+        return Solution(theta, variance * inflation, freedom, bias, noise)
 
     n, h, scale = steps.n, steps.h[0], steps.scale
     drift = logarithm(steps, theta, h)
@@ -52,7 +53,7 @@ def fit_linear(design: Design, regression: Regression, exact: bool) -> Solution:
     exponent = h * drift[:, :n] * scale[:n] / scale[:n, None]
     nodes, weights = step_quadrature(float(np.linalg.norm(exponent, 2)), least=4)
     flows = np.eye(n) + increment(nodes[:, None, None] * exponent)
-    return Solution(drift, variance * inflation, freedom, diffusion(flows, weights, noise / units) * units)
+    return Solution(drift, variance * inflation, freedom, bias, diffusion(flows, weights, noise / units) * units)
 
 
 def logarithm(steps: Steps, theta: np.ndarray, h: float) -> np.ndarray | None:

@@ -24,6 +24,7 @@ class Steps:
     data: np.ndarray
     t: np.ndarray  # [N], when each step starts
     h: np.ndarray  # [N], how long it lasts
+    continued: np.ndarray  # [N], whether the next step starts where it ends
     n: int
     regular: bool  # whether all steps are equally long
     gaps: int  # how many steps were left out as gaps
@@ -35,8 +36,9 @@ class Steps:
         return len(self.data) - self.n
 
     def only(self, chosen: np.ndarray) -> Steps:
-        """The `chosen` steps."""
-        return dataclasses.replace(self, data=self.data[:, chosen], t=self.t[chosen], h=self.h[chosen])
+        """The `chosen` steps, each by itself."""
+        t, h = self.t[chosen], self.h[chosen]
+        return dataclasses.replace(self, data=self.data[:, chosen], t=t, h=h, continued=np.zeros(len(h), bool))
 
 
 def as_steps(rows: Rows) -> Steps:
@@ -77,7 +79,8 @@ def as_steps(rows: Rows) -> Steps:
     spread, size = sample.std(0), np.abs(sample).max(0)
     scale = np.where(spread > 1e-12 * size, spread, np.where(size > 0, size, 1.0))
     rounding = np.concatenate([relative_rounding(part) for part in samples])
-    return Steps(data, t.astype(float, copy=False), h, n, regular, gaps, scale, rounding)
+    continued = np.append(rows.stop[:-1] == rows.start[1:], False)
+    return Steps(data, t.astype(float, copy=False), h, continued, n, regular, gaps, scale, rounding)
 
 
 def _columns(table: np.ndarray, index: np.ndarray) -> np.ndarray:
