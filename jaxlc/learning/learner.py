@@ -20,6 +20,7 @@ from jaxlc.model import validation as check
 from jaxlc.model.functions import replace, varies
 from jaxlc.model.policies import Dithered, Plan, Policy
 from jaxlc.model.problem import Problem
+from jaxlc.model.purity import call_pure
 from jaxlc.numerics.compiling import entry
 from jaxlc.numerics.lanes import solve_one
 from jaxlc.numerics.random import key_or_default
@@ -187,7 +188,8 @@ def _policy(learner: Learner, state: State, key: Array) -> Policy:
     def plan(theta: Array) -> Plan:
         return planner.solve(problem.with_drift(theta[:, :n], theta[:, n:]), jax.random.fold_in(key, 0), state.previous)
 
-    return learner.exploration.policy(state, plan, learner.estimator.penalty(state), key)
+    explore, ridge = type(learner.exploration).policy, learner.estimator.penalty(state)
+    return call_pure("exploration", lambda key: explore(learner.exploration, state, plan, ridge, key), key)
 
 
 @entry

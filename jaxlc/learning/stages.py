@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import chex
@@ -18,6 +19,7 @@ from jaxlc.learning.state import State
 from jaxlc.model.callables import as_policy
 from jaxlc.model.policies import Policy
 from jaxlc.model.problem import Problem
+from jaxlc.model.purity import call_pure
 from jaxlc.numerics.random import Stream
 from jaxlc.simulation.path_engine import MAX_BATCH
 from jaxlc.simulation.scheme import Scheme, discretise
@@ -80,7 +82,8 @@ def begin(problem: Problem, learner: Learner, key: Array, *, course: Course) -> 
 def choose(match: Match, state: State) -> Move:
     """The learner's move in this state."""
     stream, learner = Stream.of(match.key).branch(state.phase), match.learner
-    policy = as_policy(learner.policy(state, jnp.stack(stream.branch(0))), match.problem)
+    method = functools.partial(type(learner).policy, learner)
+    policy = as_policy(call_pure("learner.policy", method, state, jnp.stack(stream.branch(0))), match.problem)
     return Move(policy, discretise(state.problem), learner.estimator.screen(state), stream)
 
 

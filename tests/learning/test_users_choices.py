@@ -55,6 +55,34 @@ def test_other_overrides_are_honoured():
         assert (result.final_A.item(), result.final_B.item()) == (2.0, 3.0)
 
 
+def test_numpy_draws_that_every_phase_would_repeat_are_refused():
+    rng = np.random.default_rng(0)
+
+    class Noisy(lc.exploration.Exploration):
+        def policy(self, state, plan, ridge, key):
+            return plan(state.theta + rng.normal())
+
+    class Mine(lc.Learner):
+        def policy(self, state, key=None):
+            return lc.AffinePolicy(rng.normal())
+
+    for name, learner in ("exploration", lc.Learner(0.0, 0.5, exploration=Noisy())), ("learner.policy", Mine(0.0, 0.5)):
+        with pytest.raises(ValueError, match=f"(?s)^{name} draws random numbers.*Draw from its key"):
+            lc.learn(PROBLEM, learner, episodes=4)
+
+
+def test_an_exploration_that_logs_still_runs():
+    phases = []
+
+    class Logging(lc.exploration.Thompson):
+        def policy(self, state, plan, ridge, key):
+            phases.append(state.phase)
+            return super().policy(state, plan, ridge, key)
+
+    learners = (lc.Learner(0.0, 0.5, exploration=kind()) for kind in (Logging, lc.exploration.Thompson))
+    assert_allclose(*(lc.learn(PROBLEM, learner, episodes=4).regret for learner in learners))
+
+
 def test_a_given_planner_plans_the_phases_and_sets_the_floor():
     learner = lc.Learner(0.5, 1.0, exploration=lc.exploration.Greedy(), planner=lc.GridPlanner("standard"))
     played, planned = learner.policy(learner.init(BOXED)), lc.GridPlanner("standard").solve(BOXED, None)
