@@ -11,11 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlc.model import validation as check
 from jaxlc.model.functions import Function, floats
 from jaxlc.model.policies import Dithered, Policy
-from jaxlc.model.problem import Gaussian, Problem
-from jaxlc.model.purity import require_pure_on_host
+from jaxlc.model.problem import Problem
+from jaxlc.model.rehearsal import require_pure_on_host
 from jaxlc.numerics.substitution import on_columns
 from jaxlc.numerics.traits import Traits, traits_of
 
@@ -57,7 +56,7 @@ def as_policy(policy: Policy | Callable[[Any, Any], Any], problem: Problem) -> P
     try:
         program = function.traced("policy", *floats((), (problem.n,)))
     except TypeError:
-        _check_on_host(policy, problem)
+        require_pure_on_host(policy, problem)
         shape, traceable, traits = np.shape(policy(0.0, np.zeros(problem.n))), False, Traits()
     else:
         function = function.frozen(program)
@@ -74,11 +73,3 @@ def _check_subclass(policy: Policy, problem: Problem) -> None:
     if not type(policy).__module__.startswith("jaxlc."):
         act = jax.tree_util.Partial(type(policy).act, policy)
         Function("policy", act).traced("policy", *floats((), (problem.n, 1)))
-
-
-def _check_on_host(policy: Callable[[Any, Any], Any], problem: Problem) -> None:
-    """Probe the policy around the problem's start. Under `jit`, where that is not known, probe it around 0."""
-    start = problem.x0.mean if isinstance(problem.x0, Gaussian) else problem.x0
-    centre = np.array(start, float) if check.known(start) else np.zeros(problem.n)
-    horizon = float(problem.horizon) if check.known(problem.horizon) else 1.0
-    require_pure_on_host(policy, horizon, centre)

@@ -44,6 +44,8 @@ class Variables:
         stores: attributes, globals, closure cells, containers and NumPy arrays.
         generators: NumPy's and Python's random generators, the global ones included.
         hidden: whether there is state that cannot be read, as in an iterator or a generator that is seeded afresh.
+        foreign: whether there is an object of another installed package, such as a solver. Restoring its Python half
+            could put that out of step with its compiled half.
         tracers: the ids of the JAX tracers among the objects.
     """
 
@@ -53,7 +55,7 @@ class Variables:
             _generator(np.random.get_state, np.random.set_state),
             _generator(random.getstate, random.setstate),
         ]
-        self.hidden = False
+        self.hidden = self.foreign = False
         self.tracers: set[int] = set()
         self._names = set(_ALWAYS_FOLLOWED)  # those that the user's code mentions
         self._namespaces: list[Any] = []  # modules and classes, of which only the mentioned names are followed
@@ -158,6 +160,7 @@ class Variables:
         attributes = getattr(node, "__dict__", {})
         if kind.__module__.partition(".")[0] in _SEALED:
             return [attributes.get("__wrapped__")]
+        self.foreign |= _is_installed(kind.__module__) and not _is_library(kind.__module__)
         found = [kind, *_items(node)[-_MOST_ITEMS:]]
         if isinstance(node, dict | list | set | collections.deque):
             self.stores.append(_container(node))
@@ -189,6 +192,11 @@ def _is_library(module: str | None) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
 
 
+def _is_installed(module: str) -> bool:
+    path = str(getattr(sys.modules.get(module), "__file__", None))
+    return "site-packages" in path or "dist-packages" in path
+
+
 @functools.lru_cache(maxsize=1024)
 def _names_in(code: types.CodeType) -> frozenset[str]:
     """The globals and attributes that the code mentions, in its inner functions too."""
@@ -196,7 +204,6 @@ def _names_in(code: types.CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(*inner)
 
 
-@functools.lru_cache(maxsize=1024)
 def _slots(kind: type) -> list[str]:
     members = (item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
     return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]

@@ -8,6 +8,7 @@ import random
 import textwrap
 import types
 
+import cvxpy as cp
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -160,6 +161,17 @@ def test_a_thermostat_with_a_narrow_band_is_refused():
         lc.simulate(room, Thermostat())
 
 
+def test_a_sum_that_moves_only_near_the_set_point_is_refused():
+    controller = PI()
+
+    def conditional(t, x):
+        error = x[0] - 293.0
+        return 2 * controller(t, error) if abs(error) < 1 else -2 * error
+
+    with pytest.raises(ValueError, match=REFUSAL):
+        lc.simulate(lc.Problem(lc.Dynamics(-0.1, 1.0, b=28.8), horizon=5.0, x0=288.0), conditional)
+
+
 @pytest.mark.parametrize("where", [lambda policy: policy, on_host], ids=["traced", "host"])
 @pytest.mark.parametrize("run", [lc.simulate, lc.evaluate, lc.certify, lc.analysis.self_exploration])
 def test_a_refused_policy_is_left_as_it_was(run, where):
@@ -261,6 +273,20 @@ def test_honest_policies_run_and_keep_no_tracer(name, where):
     for _ in range(2):
         assert_allclose(lc.simulate(PROBLEM, where(getattr(agent, name))).x, expected, atol=1e-5)
     assert not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(vars(agent)))
+
+
+def test_a_solver_that_warm_starts_runs():
+    state, action = cp.Parameter(), cp.Variable()
+    program = cp.Problem(cp.Minimize(cp.square(action + state)), [cp.abs(action) <= 0.5])
+
+    def solve(t, x):
+        state.value = float(x[0])
+        program.solve()
+        return action.value
+
+    for _ in range(2):
+        paths = lc.simulate(PROBLEM, solve)
+        assert_allclose(paths.a, np.clip(-paths.x[:, :-1], -0.5, 0.5), atol=1e-4)
 
 
 def test_a_policy_that_changes_nothing_is_traced_once(capsys):
