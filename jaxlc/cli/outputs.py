@@ -39,7 +39,9 @@ def summaries(results: Sequence[StudyResult], study: StudyFile | None) -> str:
     for point, learners in points.items():
         blocks += [f"== {result.attrs['label']}\n{report.summary(result, beside)}" for result in learners.values()]
         if len(learners) > 1:
-            blocks.append(f"== comparison{f' at {point}' if point else ''}\n{report.Comparison(learners)}")
+            common = min(result.runs for result in learners.values())  # a learner added later may have fewer
+            comparison = report.Comparison({name: result.first(common) for name, result in learners.items()})
+            blocks.append(f"== comparison{f' at {point}' if point else ''}\n{comparison}")
     return "\n\n".join(blocks)
 
 

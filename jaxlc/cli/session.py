@@ -24,12 +24,13 @@ from jaxlc.cli.studyfile import StudyFile, read_study, study_of
 from jaxlc.model.functions import replace
 from jaxlc.model.policies import Plan
 from jaxlc.studies import cache, netcdf, sizing, store
-from jaxlc.studies.chunks import identity_of
 from jaxlc.studies.executors import pool_of
 from jaxlc.studies.identity import fingerprint
 from jaxlc.studies.progress import progress_bar
 from jaxlc.studies.result import StudyResult
+from jaxlc.studies.resuming import identity_of
 from jaxlc.studies.runner import complete
+from jaxlc.studies.settings import THREEFRY
 from jaxlc.studies.task import Task, task_of
 
 
@@ -38,28 +39,35 @@ def run_study(name: str, out: Path | None, scheduler: str | None, **overrides: i
     _cache_compiled_programs()
     study = read_study(name, **overrides)
     folder = Path("results", Path(name).stem) if out is None else out
-    with jax.enable_x64(study.outline.precision == "float64"), contextlib.ExitStack() as stack:
+    with _settings(study.outline.precision), contextlib.ExitStack() as stack:
         with _about(name):
             tasks = list(map(_task, study.cases))
             sizing.require_room_for_results(tasks)
             if scheduler is None:
                 sizing.require_room_to_run(max(map(sizing.working_bytes, tasks)), 1, pool_of(None, None).machine())
         client = None if scheduler is None else stack.enter_context(_client(scheduler))
-        shelves = stack.enter_context(store.opened(folder, list(map(identity_of, tasks)), outputs.NAMES))
+        stored_cases = stack.enter_context(store.opened(folder, list(map(identity_of, tasks)), outputs.NAMES))
         if study.outline.description:
             typer.echo(study.outline.description)
+        pool = pool_of(client, None)
+        if client is None or any(stored.extent() < task.runs for stored, task in zip(stored_cases, tasks)):
+            typer.echo(f"Device: {pool.description()}")  # a cluster answers only once it has a worker
         results, optimal = [], functools.cache(study.cases[0].optimal_policy)
-        for index, (case, task, shelf) in enumerate(zip(study.cases, tasks, shelves)):
+        for index, (case, task, stored) in enumerate(zip(study.cases, tasks, stored_cases)):
             with _about(f"{name} ({case.label})" if len(tasks) > 1 else name):
                 if not index or case.problem is not study.cases[index - 1].problem:
                     typer.echo(_exploration(case, case.optimal_policy if index else optimal))
                 if len(tasks) > 1:
                     typer.echo(f"Case {index + 1} of {len(tasks)}: {case.label}")
                 with progress_bar() as progress:
-                    results.append(_labelled(complete(task, pool_of(client, None), shelf, progress=progress), case))
-        attrs = {"study": tomli_w.dumps(study.document), "seed": study.outline.seed}
-        netcdf.write(folder / netcdf.RESULT, results, attrs)
-        typer.echo(f"\n{outputs.summaries(results, study)}\n")
+                    results.append(_labelled(complete(task, pool_of(client, None), stored, progress=progress), case))
+        asked = [result.first(task.runs) for result, task in zip(results, tasks)]
+        surplus = max((result.runs for result, task in zip(results, tasks) if result.runs > task.runs), default=0)
+        document = study.document | {"runs": surplus} if surplus else study.document
+        netcdf.write(folder / netcdf.RESULT, results, {"study": tomli_w.dumps(document), "seed": study.outline.seed})
+        typer.echo(f"\n{outputs.summaries(asked, study)}\n")
+        if surplus:
+            typer.echo(f"The folder already had {surplus:,} runs, and its files keep them all.")
         written = outputs.write(folder, results, study, optimal, table=(folder / outputs.TABLE).exists())
     typer.echo(f"Wrote {', '.join([netcdf.RESULT, *written])} in {folder}")
 
@@ -73,9 +81,16 @@ def report_study(folder: Path) -> None:
     if "study" in results[0].attrs:
         study = study_of(tomllib.loads(results[0].attrs["study"]))
     typer.echo(f"{outputs.summaries(results, study)}\n")
-    with jax.enable_x64(results[0].attrs["precision"] == "float64"):
+    with _settings(results[0].attrs["precision"]):
         written = outputs.write(folder, results, study, None, table=True)
     typer.echo(f"Wrote {', '.join(written)} in {folder}")
+
+
+@contextlib.contextmanager
+def _settings(precision: str) -> Iterator[None]:
+    """JAX's settings for a study file, whose numbers do not depend on the environment's."""
+    with jax.enable_x64(precision == "float64"), jax.default_prng_impl(THREEFRY):
+        yield
 
 
 def _cache_compiled_programs() -> None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import re
 import time
 from typing import Any, NamedTuple
 
@@ -11,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_batching import sequential_vmap
 
 from jaxlc.learning.course import ENGINES, Course
 from jaxlc.learning.learner import Learner
@@ -20,15 +19,15 @@ from jaxlc.learning.result import Result
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.compiling import entry
 from jaxlc.numerics.machine import cores
-from jaxlc.numerics.random import is_typed_key
+from jaxlc.numerics.random import Stream, is_typed_key
 from jaxlc.studies.crew import run_with_crew
-from jaxlc.studies.identity import SOURCE, digest, fingerprint, is_built_in
+from jaxlc.studies.identity import SOURCE, fingerprint, is_built_in
 from jaxlc.studies.programs import Program
 from jaxlc.studies.result import FIELDS
+from jaxlc.studies.settings import THREEFRY
 from jaxlc.studies.task import Task
 
 _DRAW = 2**32 - 1  # folded into a run's key for its `draw`
-_USERS_CALLBACK = re.compile(r"callback_func=(?!<function _error\.)")  # equinox's only raise errors
 
 
 class Chunk(NamedTuple):
@@ -51,11 +50,25 @@ class _Shape(NamedTuple):
     width: int
 
 
+def _keys(words: Array, index: Array, generator: str) -> tuple[Array, Array]:
+    """A run's key, and the key of its `draw`."""
+
+    def folded(words: Array, index: Array) -> Array:
+        return jax.random.fold_in(jax.random.wrap_key_data(words, impl=generator), index)
+
+    if generator == THREEFRY:
+        key = folded(words, index)
+        return key, jax.random.fold_in(key, _DRAW)
+    # Under `vmap`, JAX's rbg generators draw a whole batch from its first key, so a run would depend on its chunk.
+    key = sequential_vmap(folded)(words, index)
+    return key, Stream.of(key).keys(np.uint32(_DRAW), 0)
+
+
 def _drawn(inputs: Any, index: Array, *, generator: str) -> tuple[Problem, Learner, Array, Optimum | None]:
     """The problem, learner, key and optimum of one run."""
     problem, learner, draw, words, optimum = inputs
-    key = jax.random.fold_in(jax.random.wrap_key_data(words, impl=generator), index)
-    drawn = (problem, learner) if draw is None else draw(jax.random.fold_in(key, _DRAW), problem, learner)
+    key, draw_key = _keys(words, index, generator)
+    drawn = (problem, learner) if draw is None else draw(draw_key, problem, learner)
     if not isinstance(drawn, tuple) or len(drawn) != 2 or not all(map(isinstance, drawn, (Problem, Learner))):
         raise TypeError(f"draw must return a pair (problem, learner), but returns {drawn!r:.60}")
     return *drawn, key, optimum if drawn[0] is problem else None
@@ -145,32 +158,3 @@ def _received(source: str, *arguments: Any) -> Job:
     if source != SOURCE:
         raise RuntimeError("a worker has another version of jaxlc than the study: install the same one everywhere")
     return Job(*arguments)
-
-
-def identity_of(task: Task) -> dict[str, str]:
-    """A digest of each thing that changes a run's numbers. The number of runs is not one of them."""
-    parts = {
-        "problem": fingerprint(task.problem),
-        "learner": fingerprint(task.learner),
-        "draw": fingerprint(task.draw),
-        "episodes": digest(task.course.batches),
-        "record": digest(task.course.recorded),
-        "engine": task.course.engine,
-        "seed": digest(task.key.tolist(), task.generator, task.settings.threefry_partitionable),
-        "precision": task.precision,
-        "jaxlc version": SOURCE,
-    }
-    if not is_built_in((task.problem, task.learner, task.draw)):
-        parts["functions"] = _behaviour(Job(task, None, 1).program)
-    return parts
-
-
-@functools.lru_cache(maxsize=16)
-def _behaviour(program: Program) -> str:
-    """What users' code computes, which its source would not show: it may read globals and call other code."""
-    traced = program.traced()
-    with program.settings.applied():
-        text = traced.lower().as_text()
-    if "callback" in text and _USERS_CALLBACK.search(str(traced.jaxpr)):
-        raise ValueError("out cannot be used with a JAX callback, since a change in it would go unnoticed on resuming")
-    return digest(text)

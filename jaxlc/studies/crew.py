@@ -17,8 +17,8 @@ from jaxlc.learning.referee import Batch, Optimum, optimum_of
 from jaxlc.learning.result import Result
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.compiling import entry
-from jaxlc.numerics.threads import Settings
 from jaxlc.simulation.statistics import Statistics
+from jaxlc.studies.settings import RunSettings
 
 _begin, _conclude = entry(stages.begin, ("course",)), entry(stages.conclude, ("course",))
 _choose, _refit = entry(stages.choose), entry(stages.refit)
@@ -30,7 +30,7 @@ def run_with_crew(
 ) -> Result:
     """`learning.loop.run`, to rounding. This many `members` play each phase, while the caller finds its gap."""
     match, carry = _begin(problem, learner, key, course=course)
-    settings, phases, records, n = Settings.current(), stages.Phase.all_of(course), [], problem.n
+    settings, phases, records, n = RunSettings.current(), stages.Phase.all_of(course), [], problem.n
 
     def solve() -> Optimum:
         with settings.applied():

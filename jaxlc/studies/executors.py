@@ -9,7 +9,7 @@ import pickle
 import queue
 import sys
 import threading
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
@@ -17,9 +17,11 @@ import jax
 from jaxlc.numerics.blas import serial_blas
 from jaxlc.numerics.machine import cores
 from jaxlc.studies.chunks import Chunk, Job
+from jaxlc.studies.dask_memory import PauseWatch, tightest_worker
 from jaxlc.studies.sizing import Machine, crew_size, require_room_to_run, working_bytes
 
 _REMOTE_WINDOW = 32  # chunks on offer even to a cluster with no workers yet, so that an adaptive one grows
+_POLL = 2.0  # seconds without a result, after which a cluster is asked whether it still computes
 _UNPACKING = threading.Lock()
 
 
@@ -46,13 +48,24 @@ class Pool(abc.ABC):
         """How many chunks to keep submitted, so that no worker waits for the next."""
         return 2 * self.workers()
 
+    def finished(self, pending: set[Future[Any]]) -> set[Future[Any]]:
+        """Wait for any of these calls to end, and return all that have."""
+        return wait(pending, return_when=FIRST_COMPLETED).done
+
+    def description(self) -> str:
+        """The devices that compute, in words."""
+        workers = self.workers()
+        return f"{self.machine().name}, {workers:,} {'thread' if workers == 1 else 'threads'}"
+
 
 def pool_of(executor: Any, workers: int | None) -> Pool:
     """The pool for `study`'s arguments."""
     if executor is None or isinstance(executor, ThreadPoolExecutor):
         return _Threads(executor, workers)
-    if isinstance(executor, getattr(sys.modules.get("distributed"), "Client", ())):
-        return _Cluster(executor, workers)
+    if _is_instance(executor, "distributed", "Client"):
+        return _Cluster(executor, executor.get_executor(pure=False), workers)
+    if _is_instance(executor, "distributed.cfexecutor", "ClientExecutor"):
+        return _Cluster(executor._client, executor, workers)
     if not isinstance(executor, Executor):
         raise TypeError(f"executor must be a Dask Client or a concurrent.futures executor, but got {executor!r:.60}")
     context = getattr(executor, "_mp_context", None)
@@ -61,6 +74,11 @@ def pool_of(executor: Any, workers: int | None) -> Pool:
             "executor must not fork, or JAX hangs: give it mp_context=multiprocessing.get_context('spawn')"
         )
     return _Processes(executor, workers)
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    """`isinstance`, without importing the module of an optional dependency."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def _devices() -> list[jax.Device]:
@@ -137,7 +155,8 @@ class _Processes(Pool):
         self._executor, self._workers = executor, workers
 
     def machine(self) -> Machine:
-        return self._executor.submit(_own_machine).result()
+        (answer,) = self.finished({self._executor.submit(_own_machine)})
+        return answer.result()
 
     def workers(self) -> int:
         return self._workers or cores()
@@ -157,9 +176,30 @@ class _Processes(Pool):
 class _Cluster(_Processes):
     """Dask schedules the chunks, and runs again those of a worker that dies."""
 
-    def __init__(self, client: Any, workers: int | None) -> None:
-        super().__init__(client.get_executor(pure=False), workers)
+    def __init__(self, client: Any, executor: Executor, workers: int | None) -> None:
+        super().__init__(executor, workers)
         self._client = client
+
+    def machine(self) -> Machine:
+        tightest_worker(self._client)  # before a worker that has no room for JAX is killed by loading it
+        machine = super().machine()
+        worker = tightest_worker(self._client)  # there may have been no workers until now
+        if worker is None or machine.platform != "cpu":
+            return machine
+        return machine._replace(memory=max(0, min(machine.memory, worker.room)), threads=worker.threads)
+
+    def finished(self, pending: set[Future[Any]]) -> set[Future[Any]]:
+        from distributed import KilledWorker
+
+        watch = PauseWatch(self._client)
+        while not (done := wait(pending, _POLL, FIRST_COMPLETED).done):
+            watch.check()
+        if all(isinstance(future.exception(), KilledWorker) for future in done):
+            raise MemoryError(
+                "every Dask worker that took up a chunk died, most likely at its memory limit, as its log will say: "
+                "give the workers a higher --memory-limit, or use a smaller chunk"
+            ) from done.pop().exception()
+        return done
 
     def workers(self) -> int:
         return self._workers or sum(self._client.nthreads().values()) or 1

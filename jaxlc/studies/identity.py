@@ -1,4 +1,4 @@
-"""Digests that say whether two studies, or two programs, are the same."""
+"""Digests that say whether two programs are the same. Those of stored studies are in `resuming`."""
 
 from __future__ import annotations
 
@@ -43,6 +43,11 @@ def is_built_in(tree: Any) -> bool:
     return not any(part is _FOREIGN for part in _described(tree, False))
 
 
+def is_library_class(kind: type) -> bool:
+    """Whether this class is jaxlc's own."""
+    return kind.__module__.startswith("jaxlc.")
+
+
 def unwrapped(function: Function) -> Any:
     """The callable that `function` was made from."""
     leaves = [other if array is None else array for array, other in zip(function.arrays, function.others)]
@@ -65,7 +70,7 @@ def _described(node: Any, values: bool) -> Iterator[Any]:
         children = node.items() if isinstance(node, dict) else node
     elif dataclasses.is_dataclass(node) and not isinstance(node, type):
         kind = type(node)
-        yield (kind.__module__, kind.__name__) if kind.__module__.startswith("jaxlc.") else _FOREIGN
+        yield (kind.__module__, kind.__name__) if is_library_class(kind) else _FOREIGN
         children = [getattr(node, field.name) for field in dataclasses.fields(node)]
     else:
         yield _FOREIGN

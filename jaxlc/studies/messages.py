@@ -1,4 +1,4 @@
-"""A job as bytes, for workers in other processes."""
+"""Jobs and problems as bytes, for other processes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ import cloudpickle
 import equinox as eqx
 
 from jaxlc.model.functions import Function
-from jaxlc.studies.chunks import Job
 from jaxlc.studies.identity import unwrapped
 
 
@@ -33,8 +32,8 @@ def _module_class(name: str, bases: tuple[type, ...], static: dict[str, bool]) -
     return types.new_class(name, bases, exec_body=lambda body: body.update(namespace))
 
 
-def packed(job: Job) -> bytes:
-    """`job` for `pickle.loads`, with any of the user's functions and classes that a worker could not import."""
+def packed(value: Any) -> bytes:
+    """`value` for `pickle.loads`, with any of the user's functions and classes that a worker could not import."""
     message = io.BytesIO()
-    _Pickler(message).dump(job)
+    _Pickler(message).dump(value)
     return message.getvalue()

@@ -18,6 +18,7 @@ from jaxlc.studies.result import COORDINATES, StudyResult
 
 FORMAT_VERSION = 1
 RESULT = "result.nc"
+DESCRIPTIONS = ("study", "seed", "label", "learner", "sweep")  # the attributes that only the command knows
 _LIBRARIES = ("jax", "jaxlib", "equinox", "numpy")
 
 

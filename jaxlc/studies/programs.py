@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxlc.numerics.compiling import compiler_options
-from jaxlc.numerics.threads import Settings
 from jaxlc.studies import cache
+from jaxlc.studies.settings import RunSettings
 
 _COMPILING = threading.Lock()  # threads that want one program wait for the first to compile it
 
@@ -24,7 +24,7 @@ class Program(NamedTuple):
     function: Callable[..., Any]
     static: Hashable
     signature: Signature
-    settings: Settings
+    settings: RunSettings
     side_by_side: bool = False  # whether copies of it fill every core
 
     def compiled(self, device: jax.Device, name: Callable[[], str | None]) -> jax.stages.Compiled:

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxlc.learning.course import Course
 from jaxlc.learning.result import STATUSES, Result
+from jaxlc.model.functions import replace
 
 if TYPE_CHECKING:
     import pandas
@@ -63,6 +64,11 @@ class StudyResult(Result):
     def attrs(self) -> dict[str, Any]:
         """The key and the precision. A stored result also has the libraries' versions, and the study file if any."""
         return dict(self.details)
+
+    def first(self, runs: int) -> StudyResult:
+        """The result of the first `runs` runs alone."""
+        fields = {name: getattr(self, name) for name in FIELDS}
+        return replace(self, **{name: value[:runs] for name, value in fields.items() if np.ndim(value)})
 
     def variables(self) -> dict[str, Variable]:
         """Every array with its axes' names. A failed run's matrices are infinite here, since averages skip NaN."""

@@ -7,7 +7,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Generator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,14 +23,15 @@ from jaxlc.model.problem import Problem
 from jaxlc.numerics.blas import serial_blas
 from jaxlc.simulation.stability import require_enough_steps
 from jaxlc.studies import sizing
-from jaxlc.studies.chunks import Chunk, Job, identity_of
+from jaxlc.studies.chunks import Chunk, Job
 from jaxlc.studies.executors import Pool, pool_of
 from jaxlc.studies.progress import Progress, progress_bar
 from jaxlc.studies.result import SHARED, StudyResult
 from jaxlc.studies.task import Draw, Task, task_of
+from jaxlc.studies.users_code import with_current_classes
 
 if TYPE_CHECKING:
-    from jaxlc.studies.store import Shelf
+    from jaxlc.studies.store import StoredCase
 
 _GRAIN = 0.5  # seconds of work in a chunk: enough to hide the cost of storing or sending it, and little to lose
 
@@ -64,6 +65,7 @@ def study(
         draw: a JAX function `(key, problem, learner) -> (problem, learner)` that gives each run its own system or
             guess. `optimal_cost` and `floor` then have an axis of runs.
         out: a folder in which to store each chunk of runs as it ends, and then result.nc. The same call resumes.
+            A folder that has more runs than these keeps them all.
         executor: a Dask `Client`, or any `concurrent.futures` executor, to run the chunks.
         chunk: how many runs to compute, and store, at a time. By default it suits the device and the problem.
         workers: how many chunks run at once. By default, one for each core, accelerator or Dask thread.
@@ -75,24 +77,37 @@ def study(
     pool = pool_of(executor, None if workers is None else check.count("workers", workers))
     if not (isinstance(progress, bool) or callable(progress)):
         raise TypeError(f"progress must be True, False or a function of (done, total), but got {progress!r:.60}")
+    task = with_current_classes(task)
     with progress_bar() if progress is True else contextlib.nullcontext(progress or None) as report:
         if out is None:
             return complete(task, pool, chunk=chunk, progress=report)
-        from jaxlc.studies import netcdf, store
+        from jaxlc.studies import netcdf, resuming, store
 
-        with store.opened(out, [identity_of(task)]) as (shelf,):
-            result = complete(task, pool, shelf, chunk, report)
-            netcdf.write(Path(out, netcdf.RESULT), [result], {})
-            return result
+        with store.opened(out, [resuming.identity_of(task)]) as (stored,):
+            earlier = {} if stored.finished is None else stored.finished.attrs
+            descriptions = {name: earlier[name] for name in netcdf.DESCRIPTIONS if name in earlier}
+            result = complete(task, pool, stored, chunk, report)
+            netcdf.write(Path(out, netcdf.RESULT), [result], descriptions)
+            return result.first(task.runs)
 
 
 def complete(
-    task: Task, pool: Pool, shelf: Shelf | None = None, chunk: int | None = None, progress: Progress | None = None
+    task: Task,
+    pool: Pool,
+    stored: StoredCase | None = None,
+    chunk: int | None = None,
+    progress: Progress | None = None,
 ) -> StudyResult:
-    """The result of `task`: what is on the `shelf`, and the other runs computed and added to it."""
+    """The result of `task`: the `stored` runs, and the others computed and stored.
+
+    It has more runs than `task` asks for if more are stored, so that it can replace a result file without loss.
+    """
+    if stored is not None and (extent := stored.extent()) > task.runs:
+        task = task._replace(runs=extent)
+        sizing.require_room_for_results([task])
     runs, optimum = _Runs(task.runs), None
-    for stored in () if shelf is None else shelf.chunks():
-        runs.add(stored)
+    for earlier in () if stored is None else stored.chunks():
+        runs.add(earlier)
     if progress:
         progress(runs.count, task.runs)
     if runs.count < task.runs:
@@ -102,28 +117,31 @@ def complete(
         chunks = _computed(job, pool, runs.missing(), grow=chunk is None)
         with serial_blas(task.problem.n + task.problem.k), contextlib.closing(chunks):
             for fresh in chunks:
-                if shelf is not None:
-                    shelf.add(fresh)
+                if stored is not None:
+                    stored.add(fresh)
                 runs.add(fresh)
                 if progress:
                     progress(runs.count, task.runs)
     if runs.arrays["code"].all():
         try:
-            require_enough_steps(task.problem, (optimum or optimum_of(task.problem, task.learner)).plan)
+            require_enough_steps(task.problem, (optimum or _optimum(task)).plan)
         except ValueError:
-            if shelf is not None:
-                shelf.clear()  # nothing but failures, which must not bar the corrected study from the folder
+            if stored is not None:
+                stored.clear()  # nothing but failures, which must not bar the corrected study from the folder
             raise
-    return runs.result(task, {} if shelf is None else {"identity": shelf.identity})
+    return runs.result(task, {} if stored is None else {"identity": stored.identity})
+
+
+def _optimum(task: Task) -> Optimum:
+    with task.settings.applied():
+        return optimum_of(task.problem, task.learner)
 
 
 def _job(task: Task, pool: Pool, chunk: int | None) -> Job:
     machine, least = pool.machine(), min(chunk or 1, task.runs)
     sizing.require_room_to_run(least * sizing.working_bytes(task), least, machine)
     # A plain LQ optimum costs less to recompute in every call than its own program would to compile.
-    optimum: Optimum | None = (
-        None if task.riccati and is_plain(task.problem) else optimum_of(task.problem, task.learner)
-    )
+    optimum = None if task.riccati and is_plain(task.problem) else _optimum(task)
     plan_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(optimum))
     return Job(task, optimum, least if chunk else sizing.width_for(task, machine, pool.workers(), plan_bytes))
 
@@ -141,7 +159,8 @@ def _computed(job: Job, pool: Pool, missing: list[range], grow: bool) -> Generat
                 missing[:1] = [rest] if rest else []
                 left -= math.ceil(len(span) / job.width)
                 pending.add(pool.submit(span.start, span.stop))
-            done, pending = wait(pending, return_when=FIRST_COMPLETED)
+            done = pool.finished(pending)
+            pending -= done
             for future in sorted(done, key=lambda future: future.exception() is not None):
                 chunk = future.result()
                 if grow:

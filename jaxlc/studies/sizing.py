@@ -2,47 +2,51 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
-import psutil
 
 from jaxlc.numerics.batching import lanes_for, padded_lanes
+from jaxlc.numerics.machine import free_memory
 from jaxlc.studies.task import Task
 
 _WIDTHS = (64, 32, 16, 10, 8, 4, 1)  # few, so that another number of runs seldom needs another program
 _CREW_PHASE = 0.02  # seconds in a phase, from which sharing it among threads pays
 _SLOW_BLOCK = 2.0  # seconds; beyond this, progress and storage want a finer grain
 _TILE_NUMBERS = 2**27  # what a run's tile of paths may take on an accelerator, with room to spare
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class Machine(NamedTuple):
-    """Where chunks run: the kind of device, and its memory in bytes."""
+    """Where chunks run.
+
+    Attributes:
+        platform: "cpu", "gpu" or "tpu".
+        memory: the bytes that are free for runs.
+        model: JAX's name for the device, such as "NVIDIA H100".
+        threads: how many threads share that memory, if not all the workers do.
+    """
 
     platform: str
     memory: int
+    model: str = ""
+    threads: int | None = None
 
     @classmethod
     def of(cls, device: jax.Device) -> Machine:
         """The machine that `device` is."""
         limit = None if device.platform == "cpu" else (device.memory_stats() or {}).get("bytes_limit")
-        return cls(device.platform, limit or host_memory())
+        return cls(device.platform, limit or free_memory(), device.device_kind)
 
-
-@functools.cache
-def host_memory() -> int:
-    """The bytes of memory that this machine has, or that its container allows."""
-    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.is_file() else ""
-    return min(psutil.virtual_memory().total, int(limit) if limit.isdecimal() else 2**63)
+    @property
+    def name(self) -> str:
+        """The kind of device, in words."""
+        return "CPU" if self.platform == "cpu" else f"{self.platform.upper()} ({self.model})"
 
 
 def _itemsize(task: Task) -> int:
-    return 8 if task.settings.enable_x64 else 4
+    return 8 if task.settings.caller.enable_x64 else 4
 
 
 def result_bytes(task: Task) -> int:
@@ -57,16 +61,16 @@ def working_bytes(task: Task) -> int:
     return 6 * _itemsize(task) * (problem.steps + 64) * (problem.n + problem.k + 1) ** 2 + 2 * result_bytes(task)
 
 
-def _gigabytes(size: float) -> str:
-    return f"{size / 1e9:,.1f} GB"
+def _in_words(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
 
 
 def require_room_for_results(tasks: Iterable[Task]) -> None:
     """Refuse studies whose results, and the copy that summing or writing them makes, cannot be held."""
     needed = 2 * sum(task.runs * result_bytes(task) for task in tasks)
-    if needed > host_memory():
+    if needed > (free := free_memory()):
         raise ValueError(
-            f"the results need about {_gigabytes(needed)} of memory, but there is {_gigabytes(host_memory())}: "
+            f"the results need about {_in_words(needed)} of memory, but {_in_words(free)} is free: "
             "use fewer runs or phases, or keep fewer matrices with record"
         )
 
@@ -78,7 +82,7 @@ def require_room_to_run(needed: int, width: int, machine: Machine) -> None:
         if width > 1:
             what, fix = f"{width:,} runs at a time need", "a smaller chunk"
         raise ValueError(
-            f"{what} about {_gigabytes(needed)} of memory, but there is {_gigabytes(machine.memory)}: use {fix}"
+            f"{what} about {_in_words(needed)} of memory, but {_in_words(machine.memory)} is free: use {fix}"
         )
 
 
@@ -111,7 +115,7 @@ def width_for(task: Task, machine: Machine, workers: int, plan_bytes: int) -> in
         return _accelerator_width(task.runs, workers, fitting)
     if not task.riccati:
         return 1  # a grid or a network fills the vector units by itself
-    most = min(lanes_for(task.problem.n), max(1, fitting // workers))
+    most = min(lanes_for(task.problem.n), max(1, fitting // (machine.threads or workers)))
     seconds = {width: _seconds(task, width) for width in _WIDTHS if width <= most}
     spans = {width: math.ceil(task.runs / (width * workers)) * seconds[width] for width in seconds}
     good = [width for width in spans if spans[width] <= 1.05 * min(spans.values())]

@@ -1,12 +1,16 @@
-"""A study's folder: finished chunks under chunks/, a folder for each case, and the whole result beside them."""
+"""A study's folder: finished chunks under chunks/, a folder for each case, and the whole result beside them.
+
+A run is stored if it is in a sound chunk or in the result file. Either may be missing.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import os
+import re
 import shutil
-import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -19,50 +23,59 @@ from jaxlc.studies.chunks import Chunk
 from jaxlc.studies.files import PARTIAL, replacing, write_atomically
 from jaxlc.studies.identity import digest
 from jaxlc.studies.result import FIELDS, SHARED, StudyResult
+from jaxlc.studies.resuming import Identity, obstacle
 
-Identity = dict[str, str]
 _CHUNKS, _IDENTITY, _LOCK = "chunks", "identity.json", ".jaxlc.lock"
+_CHUNK_NAME = re.compile(r"\d{10}-(?P<stop>\d{10})\.npz")
 
 
-class Shelf:
-    """The stored chunks of one case."""
+class StoredCase:
+    """The runs of one case that a folder holds.
+
+    Attributes:
+        identity: the case's, as JSON.
+        folder: where its chunks are.
+        finished: its part of the result file, if it has one, until `chunks` has handed that over.
+    """
 
     def __init__(self, folder: Path, identity: Identity) -> None:
         self.identity = json.dumps(identity, sort_keys=True)
-        self._folder = folder / _CHUNKS / digest(self.identity)
+        self.folder = folder / _CHUNKS / digest(self.identity)
+        self.finished: StudyResult | None = None
+
+    def extent(self) -> int:
+        """How many runs a result needs to take in every stored one."""
+        names = (_CHUNK_NAME.fullmatch(path.name) for path in self.folder.glob("*.npz"))
+        stops = [int(name["stop"]) for name in names if name]
+        return max([0 if self.finished is None else self.finished.runs, *stops])
 
     def chunks(self) -> Iterator[Chunk]:
-        """Every sound chunk. A damaged one is passed over, and so computed again."""
-        for path in sorted(self._folder.glob("*.npz")):
-            try:
-                with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
-                    chunk = Chunk(int(stored["first"]), {name: stored[name] for name in (*FIELDS, "engine")})
-            except (zipfile.BadZipFile, ValueError, EOFError, KeyError):
-                continue
-            yield chunk
+        """Every stored run. A damaged chunk is passed over."""
+        if self.finished is not None:
+            yield _as_chunk(self.finished)
+            self.finished = None  # a large result is not held twice
+        for path in sorted(self.folder.glob("*.npz")):
+            if (chunk := _read_chunk(path)) is not None:
+                yield chunk
 
     def add(self, chunk: Chunk) -> None:
         """Store `chunk`, whole or not at all."""
-        if self.is_empty():
-            self._folder.mkdir(parents=True, exist_ok=True)
-            write_atomically(self._folder / _IDENTITY, self.identity.encode())
-        with replacing(self._folder / f"{chunk.first:010d}-{chunk.stop:010d}.npz") as file:
+        if not (self.folder / _IDENTITY).is_file():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            write_atomically(self.folder / _IDENTITY, self.identity.encode())
+        with replacing(self.folder / f"{chunk.first:010d}-{chunk.stop:010d}.npz") as file:
             np.savez(file, allow_pickle=False, first=chunk.first, **chunk.arrays)
-
-    def is_empty(self) -> bool:
-        """Whether nothing has been stored."""
-        return not (self._folder / _IDENTITY).is_file()
 
     def clear(self) -> None:
         """Remove this case's chunks."""
-        shutil.rmtree(self._folder)
+        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 @contextlib.contextmanager
 def opened(
     folder: str | os.PathLike[str], identities: Sequence[Identity], outputs: Sequence[str] = ()
-) -> Iterator[list[Shelf]]:
-    """Hold `folder` for these cases, and give a shelf for each.
+) -> Iterator[list[StoredCase]]:
+    """Hold `folder` for these cases, and give what it stores of each.
 
     The folder is refused if another process holds it, if it has the results of any other case, or if files named
     like the `outputs` are there with no study to account for them.
@@ -78,33 +91,55 @@ def opened(
             f"another process is writing to {folder}: wait for it, or choose another folder"
         ) from None
     with held:
-        shelves = [Shelf(folder, identity) for identity in identities]
-        written = _require_own(folder, identities, outputs)
+        cases = [StoredCase(folder, identity) for identity in identities]
+        _share_out_result(folder, cases, identities)
+        _require_own_chunks(folder, cases, identities)
+        taken = [name for name in outputs if (folder / name).exists()]
+        if taken and not any(case.extent() for case in cases):
+            raise FileExistsError(f"{folder} already has a {taken[0]} that is not this study's. Choose another folder")
         for partial in *folder.glob(f".*{PARTIAL}"), *folder.glob(f"{_CHUNKS}/*/.*{PARTIAL}"):
             partial.unlink()
-        if any(Shelf(folder, identity).is_empty() for identity in written):  # chunks/ has been deleted
-            for identity, result in zip(written, netcdf.read(folder)):
-                Shelf(folder, identity).add(_as_chunk(result))
-        yield shelves
+        yield cases
 
 
-def _require_own(folder: Path, identities: Sequence[Identity], outputs: Sequence[str]) -> list[Identity]:
-    """Refuse a folder with anything of another study's, and return the identities of the cases in its result file."""
-    advice, result = "Choose another folder, or delete this one", folder / netcdf.RESULT
+def _share_out_result(folder: Path, cases: Sequence[StoredCase], identities: Sequence[Identity]) -> None:
+    """Give each case its part of the result file. Refuse a file with any other part, which rewriting would lose."""
+    if not (folder / netcdf.RESULT).exists():
+        return
     try:
-        written = [json.loads(text) for text in netcdf.read_attribute(result, "identity")] if result.exists() else []
+        written = netcdf.read_attribute(folder / netcdf.RESULT, "identity")
+        for other in map(json.loads, written):
+            if other not in identities:
+                raise FileExistsError(f"{folder} {obstacle(other, identities)}")
+        results = netcdf.read(folder)
     except ValueError as error:
         raise FileExistsError(f"{error}. Move it away, or choose another folder") from None
-    found = written + [json.loads(path.read_bytes()) for path in folder.glob(f"{_CHUNKS}/*/{_IDENTITY}")]
-    for other in found:
-        if other not in identities:
-            changes = min(
-                ([name for name in own | other if own.get(name) != other.get(name)] for own in identities), key=len
-            )
-            raise FileExistsError(f"{folder} holds another study, which differs in: {', '.join(changes)}. {advice}")
-    if not found and (taken := [name for name in outputs if (folder / name).exists()]):
-        raise FileExistsError(f"{folder} already has a {taken[0]} that is not this study's. Choose another folder")
-    return written
+    longest = {result.attrs["identity"]: result for result in sorted(results, key=lambda result: result.runs)}
+    for case in cases:
+        case.finished = longest.get(case.identity)
+
+
+def _require_own_chunks(folder: Path, cases: Sequence[StoredCase], identities: Sequence[Identity]) -> None:
+    """Refuse a folder with another case's chunks. A case's own are known by their folder's name."""
+    own = {case.folder for case in cases}
+    for other in sorted({path.parent for path in folder.glob(f"{_CHUNKS}/*/*.npz")} - own):
+        try:
+            reason = obstacle(json.loads((other / _IDENTITY).read_bytes()), identities)
+        except (OSError, ValueError):
+            reason = f"holds another study's runs, in {other}. Choose another folder"
+        raise FileExistsError(f"{folder} {reason}")
+
+
+def _read_chunk(path: Path) -> Chunk | None:
+    """The chunk in this file, or None if it is damaged."""
+    contents = path.read_bytes()
+    try:
+        with np.load(io.BytesIO(contents), allow_pickle=False) as stored:
+            if stored.zip.testzip() is not None:
+                return None
+            return Chunk(int(stored["first"]), {name: stored[name] for name in (*FIELDS, "engine")})
+    except Exception:  # which error a damaged archive raises depends on the byte that was hit
+        return None
 
 
 def _as_chunk(result: StudyResult) -> Chunk:

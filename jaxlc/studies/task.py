@@ -15,10 +15,10 @@ from jaxlc.learning.learner import Learner
 from jaxlc.model import validation as check
 from jaxlc.model.functions import Function
 from jaxlc.model.problem import Problem
-from jaxlc.numerics.random import key_or_default
-from jaxlc.numerics.threads import Settings
+from jaxlc.numerics.random import is_typed_key, key_or_default
 from jaxlc.planning.lq import LQPlanner
 from jaxlc.planning.lq_refinement import surveyed
+from jaxlc.studies.settings import THREEFRY, RunSettings
 
 MAX_RUNS = 10**9
 
@@ -35,13 +35,13 @@ class Task(NamedTuple):
     runs: int
     key: np.ndarray
     generator: str
-    settings: Settings
+    settings: RunSettings
     riccati: bool  # whether the learner plans by the Riccati equation
 
     @property
     def precision(self) -> str:
         """ "float64" or "float32"."""
-        return "float64" if self.settings.enable_x64 else "float32"
+        return "float64" if self.settings.caller.enable_x64 else "float32"
 
 
 def task_of(
@@ -58,21 +58,30 @@ def task_of(
     key = key_or_default(key)
     if not check.known(problem, learner, key):
         raise TypeError("study runs on the host, so it cannot be traced: under jit or vmap, use jaxlc.learn")
-    course = course_of(problem, learner, episodes, engine, record)
-    problem = surveyed(problem, measure=draw is None)  # a drawn system may be faster than its example
-    return Task(
-        problem,
-        learner,
-        None if draw is None else _read(draw, key, problem, learner),
-        course,
-        check.count("runs", runs, most=MAX_RUNS),
-        np.asarray(jax.random.key_data(key)),
-        str(jax.random.key_impl(key)),
-        Settings.current(),
-        isinstance(learner.planner_for(problem), LQPlanner),
-    )
+    words, generator = _words_and_generator(key)
+    settings = RunSettings.current()
+    with settings.applied():
+        course = course_of(problem, learner, episodes, engine, record)
+        problem = surveyed(problem, measure=draw is None)  # a drawn system may be faster than its example
+        return Task(
+            problem,
+            learner,
+            None if draw is None else _read(draw, problem, learner),
+            course,
+            check.count("runs", runs, most=MAX_RUNS),
+            words,
+            generator,
+            settings,
+            isinstance(learner.planner_for(problem), LQPlanner),
+        )
 
 
-def _read(draw: Draw, key: Array, problem: Problem, learner: Learner) -> Function:
-    function, typed = Function("draw", draw), jax.random.key(0, impl=jax.random.key_impl(key))
+def _words_and_generator(key: Array) -> tuple[np.ndarray, str]:
+    if not is_typed_key(key) and key.shape == (2,):  # such as the default key, whatever JAX's default generator is
+        return np.asarray(key), THREEFRY
+    return np.asarray(jax.random.key_data(key)), str(jax.random.key_impl(key))
+
+
+def _read(draw: Draw, problem: Problem, learner: Learner) -> Function:
+    function, typed = Function("draw", draw), jax.random.key(0, impl=THREEFRY)
     return function.read(function.traced("draw", typed, problem, learner, result=lambda y: eqx.filter(y, eqx.is_array)))

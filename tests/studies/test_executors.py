@@ -1,7 +1,10 @@
+import contextlib
+import logging
 import multiprocessing
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -11,13 +14,15 @@ import numpy as np
 import psutil
 import pytest
 import threadpoolctl
+from distributed import Client, LocalCluster
 from jax.experimental.compilation_cache import compilation_cache
 
 import jaxlc as lc
 from benchmarks import scaling
 from jaxlc.model.functions import replace
-from jaxlc.studies import programs
-from tests.studies.small import LEARNER, assert_same_runs, study
+from jaxlc.studies import dask_memory, programs
+from jaxlc.studies.executors import pool_of
+from tests.studies.small import LEARNER, assert_same_runs, problem, study
 
 ON_TWO_DEVICES = """
 import sys, jax
@@ -69,6 +74,41 @@ def test_a_cluster_agrees_with_one_thread_though_a_worker_is_killed():
         assert_same_runs(remote, study(**own, executor=client.get_executor(pure=False)), rtol=1e-12)
 
 
+@contextlib.contextmanager
+def _worker_limited_to(memory):
+    loopback = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": loopback}
+    with (
+        LocalCluster(
+            n_workers=1, threads_per_worker=1, memory_limit=memory, silence_logs=logging.CRITICAL, **options
+        ) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+def test_a_worker_with_no_room_for_jax_is_refused():
+    with _worker_limited_to("300MB") as client, pytest.raises(MemoryError, match=r"300 MB.*--memory-limit"):
+        study(executor=client)
+
+
+def test_a_study_keeps_within_a_workers_limit_and_does_not_wait_for_a_paused_one(monkeypatch):
+    def hoard(dask_worker):
+        spare = 0.87 * dask_worker.memory_manager.memory_limit - dask_worker.monitor.get_process_memory()
+        dask_worker.hoard = b"x" * int(spare)
+
+    monkeypatch.setattr(dask_memory, "_PATIENCE", 0.0)
+    with _worker_limited_to("600MB") as client:
+        assert 0 < pool_of(client, None).machine().memory <= 80e6
+        with pytest.raises(ValueError, match=r"one run needs about 192\.0 MB"):
+            study(problem().with_steps(250_000), executor=client, chunk=None)
+        client.run(hoard)
+        while not any(worker.paused for worker in dask_memory._workers(client)):
+            time.sleep(0.1)
+        with pytest.raises(MemoryError, match=r"paused.*600 MB.*--memory-limit"):
+            study(executor=client)
+
+
 def test_lapack_has_one_thread_while_a_large_study_computes():
     def threads():
         return {pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"}
@@ -92,7 +132,7 @@ def _scaled(factor, x):
 def test_a_traced_program_is_kept_by_name_and_checked(tmp_path):
     def result(factor, name):
         programs._executables.cache_clear()
-        program = programs.Program(_scaled, factor, (((), np.dtype("float32")),), programs.Settings.current())
+        program = programs.Program(_scaled, factor, (((), np.dtype("float32")),), programs.RunSettings.current())
         return program.compiled(jax.devices()[0], lambda: name)(np.float32(1))
 
     before = jax.config.jax_compilation_cache_dir

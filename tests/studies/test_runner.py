@@ -41,6 +41,31 @@ def test_runs_do_not_depend_on_chunks_workers_or_their_number():
         assert_same_runs(whole, study(executor=threads))
 
 
+def _own_system(key, problem, learner):
+    return problem.with_drift(problem.dynamics.A * jax.random.uniform(key), problem.dynamics.B), learner
+
+
+@pytest.mark.parametrize(("generator", "draw"), [("unsafe_rbg", None), ("rbg", _own_system)])
+def test_runs_do_not_depend_on_chunks_with_any_generator(x64, generator, draw):
+    key = jax.random.key(7, impl=generator)
+    pairs = study(key=key, draw=draw, runs=8, chunk=2)
+    with jax.default_prng_impl(generator):
+        fours = study(key=jax.random.PRNGKey(7), draw=draw, runs=8, chunk=4)
+    assert_same_runs(pairs, fours, rtol=1e-9)
+    assert len(set(pairs.regret[:, -1])) == 8
+    if draw is None:
+        run = lc.learn(problem(), LEARNER, episodes=60, key=jax.random.fold_in(key, 5))
+        np.testing.assert_allclose(pairs.regret[5], run.regret, rtol=1e-9)
+    else:
+        assert len(set(pairs.optimal_cost)) == 8
+
+
+def test_the_default_key_does_not_depend_on_the_default_generator():
+    usual = study(key=None)
+    with jax.default_prng_impl("rbg"):
+        assert_same_runs(study(key=None, chunk=2), usual, rtol=1e-9)
+
+
 def test_a_large_run_is_shared_among_spare_workers(monkeypatch):
     options = {"episodes": 20_000, "runs": 2, "engine": "paths", "chunk": 1}
     alone = study(workers=1, **options)

@@ -10,11 +10,10 @@ import pytest
 import xarray
 
 import jaxlc as lc
-from jaxlc.studies import store
-from jaxlc.studies.chunks import Job, identity_of
+from jaxlc.studies import runner, store
+from jaxlc.studies.chunks import Job
 from jaxlc.studies.identity import fingerprint, is_built_in
-from jaxlc.studies.task import task_of
-from tests.studies.small import LEARNER, A, assert_same_runs, problem, study
+from tests.studies.small import KEY, LEARNER, A, assert_same_runs, problem, study
 
 VERSION_1 = Path(__file__).with_name("version_1.nc")
 
@@ -96,7 +95,7 @@ def test_a_full_disk_loses_nothing(tmp_path, monkeypatch, writes):
 def test_only_missing_runs_are_computed(tmp_path, computed):
     def fresh(runs):
         computed.clear()
-        assert study(out=tmp_path, runs=runs).runs == lc.load(tmp_path).runs == runs
+        assert study(out=tmp_path, runs=runs).runs == runs
         return sorted(computed)
 
     assert fresh(10) == list(range(10))
@@ -107,10 +106,96 @@ def test_only_missing_runs_are_computed(tmp_path, computed):
     data[data.index(lc.load(tmp_path).regret[0].tobytes())] ^= 1
     damaged.write_bytes(data)
     cut.write_bytes(cut.read_bytes()[:200])
+    (tmp_path / "result.nc").unlink()
     assert fresh(21) == list(range(8))
     shutil.rmtree(tmp_path / "chunks")
     assert fresh(3) == [] and fresh(22) == [21]
     assert_same_runs(lc.load(tmp_path), study(runs=22), rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "harm"),
+    [
+        ("nothing", None),
+        ("chunks", shutil.rmtree),
+        ("result.nc", os.remove),
+        ("chunks/*/*.npz", os.remove),
+        ("chunks/*/0000000004-*.npz", os.remove),
+        ("chunks/*/identity.json", os.remove),
+        ("chunks/*/*", lambda path: path.write_bytes(b"")),
+        ("chunks/*/*", lambda path: path.write_bytes(path.read_bytes()[::-1])),
+    ],
+)
+def test_asking_for_fewer_runs_loses_none(tmp_path, computed, pattern, harm):
+    whole = study(out=tmp_path)
+    for path in list(tmp_path.glob(pattern)):
+        harm(path)
+    computed.clear()
+    fewer = study(out=tmp_path, runs=3, chunk=2)
+    assert fewer.runs == 3 and not computed
+    assert_same_runs(fewer, whole, slice(3))
+    assert_same_runs(lc.load(tmp_path), whole)
+
+
+def test_no_damaged_byte_of_a_chunk_is_believed(tmp_path):
+    study(out=tmp_path, runs=4)
+    (path,) = tmp_path.glob("chunks/*/*.npz")
+    sound, data = store._read_chunk(path), path.read_bytes()
+    for position in range(0, len(data), 7):
+        path.write_bytes(data[:position] + bytes([data[position] ^ 5]) + data[position + 1 :])
+        if (chunk := store._read_chunk(path)) is not None:
+            np.testing.assert_equal(chunk, sound)
+
+
+def test_an_interrupted_extension_of_a_bare_result_file_keeps_every_run(tmp_path, computed):
+    def interrupt(done, total):
+        if done >= 28:
+            raise KeyboardInterrupt
+
+    study(out=tmp_path)
+    shutil.rmtree(tmp_path / "chunks")
+    with pytest.raises(KeyboardInterrupt):
+        study(out=tmp_path, runs=100, workers=1, progress=interrupt)
+    assert lc.load(tmp_path).runs == 20
+    last = max(int(path.stem.split("-")[1]) for path in tmp_path.glob("chunks/*/*.npz"))
+    study(out=tmp_path, runs=2)
+    assert last >= 28
+    assert_same_runs(lc.load(tmp_path), study(runs=last))
+
+
+def test_a_failed_first_run_does_not_clear_the_others(tmp_path, monkeypatch):
+    def first_overflows(key, problem, learner):
+        first = jax.random.fold_in(jax.random.fold_in(KEY, 0), 2**32 - 1)
+        factor = jax.numpy.where((jax.random.key_data(key) == first).all(), 1e200, 1.0)
+        return problem.with_drift(factor * problem.dynamics.A, problem.dynamics.B), learner
+
+    def too_few_steps(*_):
+        raise ValueError("steps is too small")
+
+    monkeypatch.setattr(runner, "require_enough_steps", too_few_steps)
+    whole = study(out=tmp_path, draw=first_overflows)
+    (tmp_path / "result.nc").unlink()
+    assert not study(out=tmp_path, draw=first_overflows, runs=1).ok[0] and whole.ok[1:].all()
+    assert_same_runs(lc.load(tmp_path), whole)
+
+
+def test_a_smaller_comparison_keeps_each_learners_runs(tmp_path):
+    learners = [LEARNER, lc.gls(np.zeros((2, 2)), [0.5, 0.5], ridge=1.0)]
+    with jax.enable_x64(True):
+        whole = lc.compare(problem(), learners, episodes=60, runs=12, chunk=4, out=tmp_path)
+        shutil.rmtree(tmp_path / "1" / "chunks")
+        fewer = lc.compare(problem(), learners, episodes=60, runs=4, chunk=4, out=tmp_path)
+    for index in 0, 1:
+        assert fewer[f"learner {index}"].runs == 4
+        assert_same_runs(lc.load(tmp_path / str(index)), whole[f"learner {index}"])
+
+
+def test_unlabelled_chunks_of_another_study_are_refused(tmp_path):
+    study(out=tmp_path)
+    for path in tmp_path / "result.nc", *tmp_path.glob("chunks/*/identity.json"):
+        path.unlink()
+    with pytest.raises(FileExistsError, match="holds another study's runs"):
+        study(out=tmp_path, episodes=59)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +205,7 @@ def test_only_missing_runs_are_computed(tmp_path, computed):
         ({"problem": problem().with_steps(11)}, "problem"),
         ({"learner": lc.gls(np.zeros((2, 2)), [0.5, 0.5], ridge=0.02)}, "learner"),
         ({"key": jax.random.key(8)}, "seed"),
-        ({"episodes": 59}, "episodes"),
+        ({"episodes": 59}, "episodes or schedule"),
         ({"engine": "paths"}, "engine"),
         ({"record": 2}, "record"),
     ],
@@ -130,7 +215,9 @@ def test_another_studys_folder_is_refused_untouched(tmp_path, change, named, lef
     study(out=tmp_path)
     shutil.rmtree(tmp_path / "chunks") if left == "result.nc" else (tmp_path / "result.nc").unlink()
     before = contents(tmp_path)
-    with pytest.raises(FileExistsError, match=f"holds another study, which differs in: {named}\\."):
+    with pytest.raises(
+        FileExistsError, match=f"holds another study, which differs in: {named}. Choose another folder$"
+    ):
         study(out=tmp_path, **change)
     assert contents(tmp_path) == before
 
@@ -149,22 +236,6 @@ def test_a_folder_in_use_is_refused(tmp_path):
     with store.opened(tmp_path, []), pytest.raises(BlockingIOError, match="another process is writing"):
         study(out=tmp_path)
     assert study(out=tmp_path).runs == 20
-
-
-def _identity(problem, learner=LEARNER, double=False):
-    with jax.enable_x64(double):
-        return identity_of(task_of(problem, learner, 60, 20, None, "auto", None, None))
-
-
-def test_identity_covers_what_a_users_function_computes():
-    def moving(speed):
-        weights = np.array([speed, 0.0])
-        return problem(target=lambda t: t * weights)
-
-    first = _identity(moving(1.0))
-    assert _identity(moving(1.0)) == first
-    assert [name for name, value in _identity(moving(1.5)).items() if value != first[name]] == ["functions"]
-    assert _identity(problem()) != _identity(problem(), double=True)
 
 
 def test_a_callback_cannot_be_stored(tmp_path):
@@ -192,6 +263,15 @@ def test_version_1_still_loads():
     assert result.optimal_cost == pytest.approx(0.522996, abs=1e-6)
     np.testing.assert_allclose(result.regret_at(4), 4 * 5.73227, rtol=1e-4)
     np.testing.assert_array_equal(result.A[1, 0], np.random.RandomState(1).randn(3, 3))
+
+
+def test_a_folder_from_before_the_numerics_had_a_version_is_left_whole(tmp_path):
+    shutil.copy(VERSION_1, tmp_path / "result.nc")
+    before = contents(tmp_path)
+    with pytest.raises(FileExistsError, match="release of jaxlc that computes other numbers") as refusal:
+        study(out=tmp_path)
+    assert "delete" not in str(refusal.value) and contents(tmp_path) == before
+    assert_same_runs(lc.load(tmp_path), lc.load(VERSION_1))
 
 
 def test_a_later_version_or_a_damaged_file_is_refused(tmp_path):
