@@ -1,4 +1,9 @@
+import subprocess
+import sys
+from pathlib import Path
+
 import control
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -48,6 +53,48 @@ def test_gymnasium_accepts_the_adapter(problem, low):
     steps = [environment.step(environment.action_space.sample()) for _ in range(12)]
     assert all(step[0] in environment.observation_space and np.isfinite(step[1]) for step in steps)
     assert [step[2] for step in steps] == 11 * [False] + [True]
+
+
+@pytest.mark.filterwarnings("ignore:.*(infinity|symmetric and normalized)")
+def test_gymnasium_makes_the_adapter(monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec("Boxed-v0", "jaxlc:GymEnvironment", kwargs={"problem": BOXED})
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    made = gymnasium.make(spec.id, render_mode=None)
+    check_env(made.unwrapped)
+    assert made.reset(seed=0)[0].tolist() == [1, 1, 0] and made.render() is None
+    with pytest.raises(ValueError, match="render_mode must be None"):
+        lc.GymEnvironment(BOXED, render_mode="human")
+
+
+VECTORISED = """
+import sys, gymnasium, jax, jax.numpy as jnp, numpy as np, jaxlc as lc
+
+jax.config.update("jax_enable_x64", not sys.argv[1])  # only a fork inherits it
+moving = lc.Problem(lc.Dynamics(0.5, 1.0, 1.0), lc.Cost(1.0, 1.0, target=lambda t: jnp.sin(t)), steps=3)
+makers = [
+    lambda: lc.GymEnvironment(moving),
+    lambda: lc.GymEnvironment(lc.Problem(lc.Dynamics(-1.0, 2.0, 0.3), lc.Cost(1.0, 1.0), steps=3)),
+]
+
+def play(environments):
+    first, _ = environments.reset(seed=5)
+    return [first, *(environments.step(np.full((2, 1), 0.1 * i))[:3] for i in range(6))]
+
+here = play(gymnasium.vector.SyncVectorEnv(makers))
+elsewhere = gymnasium.vector.AsyncVectorEnv(makers, context=sys.argv[1] or None)
+np.testing.assert_equal(play(elsewhere), here)
+try:
+    elsewhere.step(np.ones((2, 5)))
+except ValueError as error:
+    print(error)
+"""
+
+
+@pytest.mark.parametrize("context", ["", "spawn"])
+def test_parallel_environments_agree_with_serial_ones(context):
+    command = [sys.executable, "-c", VECTORISED, context]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0 and "action must have shape (1,)" in done.stdout, done.stderr
 
 
 @pytest.mark.parametrize("make", [control.ss, scipy.signal.StateSpace])
