@@ -1,8 +1,10 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import tomllib
+from pathlib import Path
 
 import jax
 import matplotlib.image
@@ -10,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray
+from packaging.requirements import Requirement
 from typer.testing import CliRunner
 
 import jaxlc as lc
@@ -55,6 +58,18 @@ def test_help_imports_no_jax():
     assert "typer" in imported and not imported & {"jax", "numpy"}
 
 
+@pytest.mark.parametrize("command", ["run", "report", "identify"])
+def test_help_and_a_missing_argument_are_explained(jaxlc, command):
+    assert f"{command} [OPTIONS]" in jaxlc(command, "--help")
+    assert "Missing argument" in jaxlc(command, code=2)
+
+
+def test_no_typer_that_fails_with_the_newest_click_is_allowed():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    (typer,) = (needed for needed in map(Requirement, project["dependencies"]) if needed.name == "typer")
+    assert list(typer.specifier.filter(["0.15.0", "0.16.1", "0.18.0"])) == ["0.18.0"]
+
+
 def test_examples_and_init(jaxlc, tmp_path):
     assert [line.split()[0] for line in jaxlc("examples").splitlines()] == list(examples())
     jaxlc("init", "paper")
@@ -80,6 +95,7 @@ def test_mistakes_are_one_line(jaxlc, tmp_path):
 def test_run_is_the_librarys_study_and_records_how_it_was_made(jaxlc, tmp_path):
     printed, folder = jaxlc("run", "one.toml", "--seed", 3), tmp_path / "results" / "one"
     assert printed.index("explores by itself") < printed.index("6 runs of 28 episodes") < printed.index("regret slope")
+    assert f"Device: {jax.default_backend().upper()}" in printed
     assert "0 failed, 0 stalled" in printed and matplotlib.image.imread(folder / "regret.png").std() > 0
     (case,) = read_study("one.toml").cases
     with jax.enable_x64(True):
@@ -92,6 +108,28 @@ def test_run_is_the_librarys_study_and_records_how_it_was_made(jaxlc, tmp_path):
     before = (folder / "result.nc").read_bytes()
     assert "holds another study, which differs in: seed" in jaxlc("run", "one.toml", code=1)
     assert (folder / "result.nc").read_bytes() == before
+
+
+def test_a_smaller_run_with_a_new_learner_keeps_every_stored_run(jaxlc, tmp_path):
+    jaxlc("run", "one.toml", "--out", "out")
+    jaxlc("report", "out")
+    whole = lc.load("out")
+    shutil.rmtree(tmp_path / "out" / "chunks")
+    (tmp_path / "one.toml").write_text(ONE_STATE + 'learners.other = { kind = "gls", ridge = 1 }')
+    printed = jaxlc("run", "one.toml", "--out", "out", "--runs", 2)
+    assert printed.count("2 runs of 28 episodes") == 2 and "already had 6 runs" in printed
+    kept, added = lc.load("out").values()
+    assert_same_runs(kept, whole)
+    assert added.runs == 2 and len(pd.read_csv("out/result.csv")) == (6 + 2) * 3
+    assert "over 2 runs on common noise" in jaxlc("report", "out")
+
+
+def test_the_library_extends_the_commands_folder_and_keeps_its_study_file(jaxlc):
+    jaxlc("run", "one.toml", "--out", "out")
+    (case,), before = read_study("one.toml").cases, lc.load("out")
+    with jax.enable_x64(True):
+        lc.study(case.problem, case.learner, episodes=28, runs=12, draw=case.draw, out="out")
+    assert lc.load("out").runs == 12 and lc.load("out").attrs == before.attrs
 
 
 def test_a_sweep_compiles_once_can_be_extended_and_is_exported(jaxlc, tmp_path):
@@ -139,7 +177,8 @@ def test_a_convex_study_draws_its_policy_and_reports_its_floor(jaxlc, tmp_path):
 
 def test_a_scheduler_gives_the_same_result(jaxlc):
     with scaling.local_cluster(1) as client:
-        assert "threads so far: 1" in jaxlc("run", "one.toml", "--out", "far", "--scheduler", client.scheduler.address)
+        printed = jaxlc("run", "one.toml", "--out", "far", "--scheduler", client.scheduler.address)
+    assert "threads so far: 1" in printed and f"Device: {jax.default_backend().upper()}" in printed
     jaxlc("run", "one.toml", "--out", "near")
     assert_same_runs(lc.load("far"), lc.load("near"), rtol=1e-9)
 
