@@ -130,8 +130,9 @@ def test_one_overflow_is_counted_everywhere_and_touches_no_other_run(x64, tmp_pa
 
 
 def test_too_few_steps_are_named_and_leave_the_folder_free(tmp_path):
+    stiff = replace(problem(A=-1e20 * np.eye(2)), scheme="euler")
     with pytest.raises(ValueError, match="steps=10 is too small"):
-        study(problem(A=-1e20 * np.eye(2)), out=tmp_path)
+        study(stiff, out=tmp_path)
     assert study(out=tmp_path).ok.all()
 
 
