@@ -9,7 +9,7 @@ import pytest
 SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("certificate", "neural", "scaling")]
 
 
-@pytest.mark.parametrize("name", ["suite", "convex", "identification", *SLOW])
+@pytest.mark.parametrize("name", ["suite", "convex", "identification", "ordinary", *SLOW])
 def test_quick_mode_agrees(name):
     command = [sys.executable, "-m", f"benchmarks.{name}", "--quick"]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)

@@ -30,6 +30,12 @@ class Policy(eqx.Module):
 
     affine: ClassVar[bool] = False
 
+    def __init_subclass__(cls, **settings: Any) -> None:
+        """A subclass that acts in its own way is not taken for the affine policy that it inherits from."""
+        super().__init_subclass__(**settings)
+        if "act" in vars(cls) and "affine" not in vars(cls):
+            cls.affine = False
+
     @abc.abstractmethod
     def act(self, t: Array, x: Array) -> Array:
         """The actions [k, m] at one time, for columns x [n, m]."""

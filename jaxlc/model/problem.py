@@ -18,6 +18,7 @@ from jaxlc.model.pace import STEPS, Resolution, pace_of, resolution_for, steps_f
 from jaxlc.model.probes import timed_probes
 from jaxlc.model.timeline import Timeline, timeline_of
 from jaxlc.numerics.batching import LANE_SIZE
+from jaxlc.numerics.machine import is_fork_of_first_caller
 
 Gaussian = Normal
 SCHEMES = ("euler", "exact")
@@ -75,12 +76,17 @@ class Problem(eqx.Module):
             raise ValueError("scheme must be 'euler' with a ControlledDiffusion, which has no exact linear transition")
 
         coefficients = varying_parts(dynamics, self.cost)
+        start = self.x0.mean if isinstance(self.x0, Normal) else self.x0
+        probes = timed_probes(dynamics, self.cost, start)
+        if (coefficients or probes) and is_fork_of_first_caller():
+            raise RuntimeError(
+                "a problem that depends on time is examined with JAX, which hangs in a forked process: build it "
+                "before the fork, or start processes by spawning, as AsyncVectorEnv does with context='spawn'"
+            )
         for value in coefficients:
             values = check.real(f"{value.name}(t) on the time grid", along(value, self.horizon * _grid(self.steps)))
             if value.name in ("Q", "R"):
                 check.symmetric(f"{value.name}(t)", values)
-        start = self.x0.mean if isinstance(self.x0, Normal) else self.x0
-        probes = timed_probes(dynamics, self.cost, start)
         self.timeline = timeline_of([*coefficients, *probes], self.horizon, self.steps)
 
         # A constant problem with given steps keeps one structure whatever its numbers, and so one compiled program.

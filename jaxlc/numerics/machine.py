@@ -31,6 +31,16 @@ def free_memory() -> int:
     return max(limit - held, 0)
 
 
+def is_fork_of_first_caller() -> bool:
+    """Whether this process was forked from one that had already asked."""
+    return _first_caller() != os.getpid()
+
+
+@functools.cache
+def _first_caller() -> int:
+    return os.getpid()
+
+
 @functools.cache
 def _cpu_quotas(process: Path) -> list[int]:
     """Each quota of processor time that binds the process, rounded up to whole cores."""

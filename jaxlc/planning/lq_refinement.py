@@ -18,7 +18,7 @@ from jaxlc.numerics.compiling import entry, is_traced
 from jaxlc.numerics.precision import precise_entry
 from jaxlc.planning.lq import Attempt, LQPlan, LQPlanner
 from jaxlc.planning.lq_accuracy import AIM, WORST
-from jaxlc.planning.riccati_solvers.attempts import first_method, solved
+from jaxlc.planning.riccati_solvers.attempts import blow_up, first_method, solved
 
 _REFINEMENTS = 4
 _MOST_NUMBERS = 2**28  # in a plan's table of P
@@ -37,6 +37,9 @@ def lq_plan(planner: LQPlanner, problem: Problem) -> LQPlan:
             break
         prepared = _refined(prepared, found.plan)
     if not float(found.error) <= WORST:
+        least = np.diagonal(np.asarray(found.plan.P), axis1=1, axis2=2)[:, : problem.n].min(1)
+        if not prepared.resolution.convex and least[0] < 2 * min(least[1:].min(), 0):  # a pole just at the start
+            raise blow_up(problem, 0.0)
         raise FloatingPointError(
             f"the LQ planner failed to tabulate the optimal policy: at {len(found.plan.P):,} times, the table is "
             f"still off by {float(found.error):.2%} of the optimal cost. The policy changes too fast for this horizon"

@@ -97,6 +97,17 @@ def test_parallel_environments_agree_with_serial_ones(context):
     assert done.returncode == 0 and "action must have shape (1,)" in done.stdout, done.stderr
 
 
+def test_a_problem_that_would_hang_a_forked_worker_is_refused():
+    code = (
+        "import gymnasium, jaxlc as lc\n"
+        "make = lambda: lc.GymEnvironment(lc.Problem(lc.Dynamics(b=lambda t: t)))\n"
+        "gymnasium.vector.AsyncVectorEnv([make], context='fork')"
+    )
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 1 and "build it before the fork" in done.stderr
+
+
 @pytest.mark.parametrize("make", [control.ss, scipy.signal.StateSpace])
 def test_dynamics_from_a_state_space_model(make):
     dynamics = lc.Dynamics.from_state_space(make(A, B, np.eye(2), np.zeros((2, 2))), sigma=0.1)

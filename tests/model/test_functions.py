@@ -8,7 +8,7 @@ from jax import lax
 import jaxlc as lc
 from jaxlc.model.callables import as_policy
 
-PROBLEM = lc.Problem(lc.Dynamics(np.eye(2), 1.0, 0.5), lc.Cost(1.0, 1.0), x0=1.0, steps=4)
+PROBLEM = lc.Problem(lc.Dynamics(np.eye(2), 1.0, 0.5), lc.Cost(1.0, 1.0), x0=1.0, steps=4, scheme="euler")
 
 
 def with_numbers(g):
@@ -93,7 +93,7 @@ def test_a_function_that_closes_over_a_key_can_be_given_under_jit():
     key = jax.random.key(3)
 
     def end(x0):
-        problem = lc.Problem(lc.Dynamics(lambda t: jax.random.uniform(key)), x0=x0, steps=1)
+        problem = lc.Problem(lc.Dynamics(lambda t: jax.random.uniform(key)), x0=x0, steps=1, scheme="euler")
         return lc.simulate(problem, lambda t, x: 0.0).x[0, -1, 0]
 
     np.testing.assert_allclose(jax.jit(end)(2.0), 2 * (1 + jax.random.uniform(key)), rtol=1e-6)

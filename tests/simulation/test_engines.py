@@ -29,7 +29,7 @@ CASES = {
 
 def schemes(name):
     dynamics, settings, gains = CASES[name]
-    problem = lc.Problem(lc.Dynamics(A, B, **dynamics), steps=6, **settings)
+    problem = lc.Problem(lc.Dynamics(A, B, **dynamics), steps=6, **{"scheme": "euler"} | settings)
     truth = discretise(problem)
     return truth, Mismatch.of(truth, discretise(problem.with_drift(A + 0.3, 0.5 * B))), gains
 
@@ -57,7 +57,9 @@ def test_collapsed_and_paths_agree_in_law(name):
 
 @pytest.mark.parametrize("tile", [4, 16])
 def test_path_engine_sums_the_simulated_paths(tile, x64):
-    problem = lc.Problem(lc.Dynamics(A, B, 1.0, [1, 0, 0], lc.CompoundPoisson(3, lc.marks.Uniform(0, 1))), steps=6)
+    problem = lc.Problem(
+        lc.Dynamics(A, B, 1.0, [1, 0, 0], lc.CompoundPoisson(3, lc.marks.Uniform(0, 1))), steps=6, scheme="euler"
+    )
     paths = lc.simulate(problem, lc.AffinePolicy(K[0, :, :3], K[0, :, 3]), key=jax.random.key(5), episodes=21)
     z = np.concatenate([paths.x[:, :-1], paths.a], axis=-1).reshape(-1, 5)
     residual = np.diff(paths.x, axis=1).reshape(-1, 3) - (z @ np.hstack([2 * A, -B]).T + [1, 0, 0]) / 6

@@ -18,7 +18,9 @@ def idle(t, x):
 
 
 def ends(dynamics, episodes=20_000, **settings):
-    return np.asarray(lc.simulate(lc.Problem(dynamics, **settings), idle, episodes=episodes).x[:, -1], float)
+    return np.asarray(
+        lc.simulate(lc.Problem(dynamics, **{"scheme": "euler"} | settings), idle, episodes=episodes).x[:, -1], float
+    )
 
 
 def assert_moments(x, mean, variance):
@@ -46,7 +48,9 @@ def test_shapes_actions_and_costs():
 def test_normal_jumps_have_both_kinds_of_derivative(rate, x64):
     def cost(marks):
         jumps = lc.CompoundPoisson(rate, lc.marks.Normal(marks[:2], jnp.diag(marks[2:])))
-        problem = lc.Problem(lc.Dynamics(-np.eye(2), 1.0, 0.5, jumps=jumps), lc.Cost(1.0, 1.0), steps=10)
+        problem = lc.Problem(
+            lc.Dynamics(-np.eye(2), 1.0, 0.5, jumps=jumps), lc.Cost(1.0, 1.0), steps=10, scheme="euler"
+        )
         return lc.simulate(problem, lc.AffinePolicy(-0.5), episodes=8).cost.mean()
 
     marks, nudges = jnp.array([0.3, -0.2, 0.2, 0.4]), 1e-6 * np.eye(4)
@@ -79,7 +83,7 @@ def test_one_failed_episode_among_many_is_reported(episodes):
 def test_every_size_follows_the_scheme_and_sums_its_cost(n, episodes, loops):
     A, B, K, root = np.random.default_rng(0).normal(size=(4, n, n)) / n**0.5
     Q, cost = root @ root.T, lc.Cost(root @ root.T, 2.0, penalty=lc.penalties.L1(0.3))
-    problem = lc.Problem(lc.Dynamics(A, B), cost, x0=lc.Gaussian(0.0, 1.0), steps=5)
+    problem = lc.Problem(lc.Dynamics(A, B), cost, x0=lc.Gaussian(0.0, 1.0), steps=5, scheme="euler")
 
     def policy(t, x):
         layer = lambda _, x: jnp.tanh(K @ x)  # noqa: E731
@@ -206,7 +210,7 @@ def test_controlled_diffusion_mixes_covariances():
 
 
 def test_too_few_steps_is_said(precision):
-    problem = lc.Problem(lc.Dynamics(0, 1, 1), lc.Cost(1, 1e-8))
+    problem = lc.Problem(lc.Dynamics(0, 1, 1), lc.Cost(1, 1e-8), scheme="euler")
     with pytest.raises(ValueError, match="steps=100 is too small"):
         lc.simulate(problem, lc.plan(problem))
 

@@ -45,11 +45,7 @@ def solved(attempt: Callable[[str], tuple[T, Any, Any, Any]], problem: Problem, 
     if (method, outcome[worst]) in ((FLOW, BLEW_UP), (EXPLICIT, GAVE_UP)):
         return solved(attempt, problem, EXPLICIT if method == FLOW else IMPLICIT)
     if outcome[worst] == BLEW_UP:
-        raise ValueError(
-            f"the Riccati solution{which} blows up at t = {stopped[worst]:.5g}, which is "
-            f"{float(problem.horizon) - stopped[worst]:.5g} before the horizon: from earlier times the cost has no "
-            "lower bound. [[Q, N], [N', R]] or G is too far from positive semidefinite for so long a horizon"
-        )
+        raise blow_up(problem, stopped[worst], which)
     if outcome[worst] == GAVE_UP:
         raise FloatingPointError(
             f"the Riccati solver{which} failed at t = {stopped[worst]:.5g}: neither an explicit nor an implicit "
@@ -58,4 +54,13 @@ def solved(attempt: Callable[[str], tuple[T, Any, Any, Any]], problem: Problem, 
     raise FloatingPointError(
         f"the optimal cost overflows {jnp.result_type(float)}: the state grows faster over this horizon than the "
         "actions can hold it, or the problem's units make its numbers too large"
+    )
+
+
+def blow_up(problem: Problem, time: float, which: str = "") -> ValueError:
+    """The error for a solution that reaches infinity at this time."""
+    return ValueError(
+        f"the Riccati solution{which} blows up at t = {time:.5g}, which is {float(problem.horizon) - time:.5g} before "
+        "the horizon: from earlier times the cost has no lower bound. For so long a horizon, [[Q, N], [N', R]] and G "
+        "must be closer to positive semidefinite"
     )
