@@ -11,16 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxlc.evaluation.affine import edges_for
 from jaxlc.model import validation as check
 from jaxlc.model.callables import as_policy
-from jaxlc.model.policies import Policy
+from jaxlc.model.functions import varying_parts
+from jaxlc.model.policies import AffinePolicy, Policy
 from jaxlc.model.problem import Problem, require_problem
 from jaxlc.model.quadratic import tabulated
+from jaxlc.model.timeline import edges_of, just_after, subdivided, timeline_of
 from jaxlc.numerics.batching import lanewise
 from jaxlc.numerics.compiling import fresh
 from jaxlc.numerics.dense import matmul
 from jaxlc.numerics.doubling import linear_flow
-from jaxlc.numerics.mesh import Mesh
+from jaxlc.numerics.mesh import Mesh, quadrature_weights
 from jaxlc.numerics.moments import HALVES
 from jaxlc.planning.dispatch import plan
 from jaxlc.simulation.gains import gain_table
@@ -31,8 +34,7 @@ _SAMPLED_NUMBERS = 2**22  # the default sample holds at most this many
 
 # Each half of the horizon is refined towards its end: a fast loop forgets its start, and gains bend near T.
 _HALF = Mesh(32, depth=14)
-_NODES = np.concatenate([1 - _HALF.nodes[::-1], 1 + _HALF.nodes[1:]]) / 2
-_WEIGHTS = (np.pad(_HALF.weights[::-1], (0, len(_HALF.widths))) + np.pad(_HALF.weights, (len(_HALF.widths), 0))) / 2
+_EDGES = tuple(np.concatenate([1 - _HALF.nodes[::-4], 1 + _HALF.nodes[4::4]]) / 2)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -120,8 +122,14 @@ def self_exploration(
 
 def _exact(problem: Problem, policy: Policy) -> tuple[np.ndarray, np.ndarray]:
     """The mean and the covariance of Z at a uniformly random time, in float64."""
-    change, noise, K, mean, cov = (np.asarray(value, float) for value in _closed_loop(*fresh(problem, policy)))
-    n = problem.n
+    feedback, horizon, n = policy.feedback, problem.horizon, problem.n
+    own = timeline_of(varying_parts(feedback), horizon)
+    edges = edges_of(horizon, horizon * np.array(_EDGES), edges_for(problem, feedback, own, tabulated_finely=True))
+    edges = np.unique(np.asarray(edges, float))
+    widths = np.repeat(np.diff(edges) / 4, 4)
+    weights = quadrature_weights(widths / float(horizon))
+    found = _closed_loop(*fresh(problem, feedback, edges, widths))
+    change, noise, K, mean, cov = (np.asarray(value, float) for value in found)
     means, covs = [np.append(mean, 1.0)], [cov]
     with np.errstate(over="ignore", invalid="ignore"):
         for flow, added in zip(change + np.eye(n + 1), noise):
@@ -129,19 +137,21 @@ def _exact(problem: Problem, policy: Policy) -> tuple[np.ndarray, np.ndarray]:
             covs.append(flow[:n, :n] @ covs[-1] @ flow[:n, :n].T + added)
         lift = np.concatenate([np.broadcast_to(np.eye(n, n + 1), (len(K), n, n + 1)), K], axis=1)
         z = (lift @ np.array(means[::2])[..., None])[..., 0]
-        centred = z - _WEIGHTS @ z
+        centred = z - weights @ z
         within = lift[..., :n] @ np.array(covs[::2]) @ lift[..., :n].mT
-        return _WEIGHTS @ z, np.tensordot(_WEIGHTS, within, 1) + centred.T * _WEIGHTS @ centred
+        return weights @ z, np.tensordot(weights, within, 1) + centred.T * weights @ centred
 
 
 @jax.jit
-def _closed_loop(problem: Problem, policy: Policy) -> tuple[Array, ...]:
-    """The transitions of (x, 1) over each half of each interval, the gains at the nodes, and the start's moments."""
-    fractions = np.interp(np.arange(2 * len(_NODES) - 1) / 2, np.arange(len(_NODES)), _NODES)
-    times = problem.horizon * fractions
-    form, K = tabulated(problem, times, True), gain_table(policy.feedback, times, True)
-    lengths = (problem.horizon * np.diff(_NODES))[:, None, None, None]
-    triples = 2 * np.arange(len(_NODES) - 1)[:, None] + np.arange(3)
+def _closed_loop(problem: Problem, policy: AffinePolicy, edges: Array, widths: Array) -> tuple[Array, ...]:
+    """The transitions of (x, 1) over each half of each interval, the gains at the nodes, and the start's moments.
+
+    There are four intervals, of these `widths`, between each of the `edges` and the next.
+    """
+    times = subdivided(edges, 8)
+    form, K = tabulated(problem, just_after(times), True), gain_table(policy, times, True, just_after(times))
+    lengths = widths[:, None, None, None]
+    triples = 2 * np.arange(len(widths))[:, None] + np.arange(3)
 
     def halves(values: Array) -> Array:
         values = jnp.broadcast_to(values, (len(times), *values.shape[1:]))[triples]
@@ -154,4 +164,4 @@ def _closed_loop(problem: Problem, policy: Policy) -> tuple[Array, ...]:
 
     drift, noise = halves(form.A + matmul(form.B, K)), halves(form.C)
     change, noise = jax.vmap(lambda *parts: lanewise(flow, *parts, size=problem.n + 1))(drift, noise)
-    return change, noise, K[::2], *problem.start_moments()
+    return change, noise, jnp.broadcast_to(K, (len(times), *K.shape[1:]))[::2], *problem.start_moments()

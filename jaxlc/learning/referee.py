@@ -53,8 +53,8 @@ def optimum_of(problem: Problem, learner: Learner, order: int = 0) -> Optimum:
 
 def is_plain(problem: Problem) -> bool:
     """Whether an LQ problem has been `surveyed`, and its lean table also gives its optimal cost."""
-    measured = problem.resolution.depth is not None and problem.resolution.convex
-    return measured and not problem.has_offset and problem.timeline is None
+    gentle = problem.resolution.depth in (0, 1, 2) and problem.resolution.convex
+    return gentle and not problem.has_offset and problem.timeline is None
 
 
 @jax.jit

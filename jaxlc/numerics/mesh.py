@@ -51,13 +51,18 @@ class Mesh:
 
     @property
     def weights(self) -> np.ndarray:
-        """Quadrature weights of the nodes: Boole's rule, or Simpson's if the intervals do not come in fours."""
-        rule = np.array([7, 32, 12, 32, 7]) * 2 / 45 if len(self.levels) % 4 == 0 else np.array([1, 4, 1]) / 3
-        span, weights = len(rule) - 1, np.zeros(len(self.levels) + 1)
-        for offset, weight in enumerate(rule):
-            weights[offset : len(self.levels) - span + offset + 1 : span] += weight * self.widths[::span]
-        return weights
+        """Quadrature weights of the nodes."""
+        return quadrature_weights(self.widths)
 
     @property
     def _ticks(self) -> np.ndarray:
         return np.concatenate([[0.0], np.cumsum(0.5 ** self.levels.astype(float))])
+
+
+def quadrature_weights(widths: np.ndarray) -> np.ndarray:
+    """Weights of the ends of intervals: Boole's rule if their `widths` come in equal fours, else Simpson's."""
+    rule = np.array([7, 32, 12, 32, 7]) * 2 / 45 if len(widths) % 4 == 0 else np.array([1, 4, 1]) / 3
+    span, weights = len(rule) - 1, np.zeros(len(widths) + 1)
+    for offset, weight in enumerate(rule):
+        weights[offset : len(widths) - span + offset + 1 : span] += weight * widths[::span]
+    return weights

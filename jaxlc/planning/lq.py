@@ -19,7 +19,7 @@ from jaxlc.model.tables import interpolate
 from jaxlc.model.timeline import edges_of, subdivided
 from jaxlc.numerics.dense import apply, matmul
 from jaxlc.numerics.mesh import Mesh
-from jaxlc.planning.lq_accuracy import WORST, checked_by_playing, noise_rates, roughness
+from jaxlc.planning.lq_accuracy import WORST, checked, noise_rates
 from jaxlc.planning.planner import Planner
 from jaxlc.planning.riccati_solvers.adaptive import by_integration
 from jaxlc.planning.riccati_solvers.attempts import FLOW, IMPLICIT, first_method
@@ -111,9 +111,11 @@ class LQPlanner(Planner):
     def mesh(self, problem: Problem) -> Mesh:
         """The even times of the table. A terminal cost can make a much thinner boundary layer than cheap control."""
         terminal, resolution = problem.cost.G is not None, problem.resolution
-        # A constant problem's lean table is read at every step, and flows are cheap. No other needs a chosen grid.
-        steps = problem.steps if not problem.automatic or (self.lean and problem.timeline is None) else 100
-        steps = steps if problem.timeline is None else 4
+        steps = problem.steps
+        if problem.timeline is not None and (self.lean or problem.automatic):
+            steps = 4  # an adaptive solve is too dear to restart at every step that nobody asked for
+        elif problem.automatic and not self.lean:
+            steps = 100  # a lean table is read at every step, but this one has no use for thousands
         if self.lean:
             unmeasured = 10 if terminal else 6
             depth = unmeasured if resolution.depth is None else resolution.depth
@@ -140,12 +142,12 @@ class LQPlanner(Planner):
         value = ((solution.P[0] * start_moment(deviation, problem.has_offset)).sum() + noise_cost) / 2
         found, error = LQPlan(deviation, value, solution.P, solution.K, mesh, nodes), jnp.zeros(())
 
-        if not self.lean and (problem.has_offset or nodes is not None):
+        if not self.lean:
             fixed = lax.stop_gradient(found)
-            correction, error = checked_by_playing(fixed.problem, fixed.feedback, fixed.P, fixed.value)
+            correction, error = checked(
+                fixed.problem, fixed.feedback, fixed.P, fixed.value, mesh if nodes is None else None
+            )
             found = replace(found, value=value + correction)
-        elif not self.lean:
-            error = roughness(*lax.stop_gradient((problem, solution.P, solution.K)), mesh)
         return Attempt(_moved_back(found, problem, centre), error, solution.outcome, solution.stopped)
 
 

@@ -78,7 +78,8 @@ def riccati(
             P, outcome, stopped = in_pieces(_FLOWS[convex], problem, batch, width)
             P = jax.device_put(P, may_alias=True)
         else:
-            P, outcome, stopped = _whole(problem, batch, method=method, convex=convex, precise=method != FLOW)
+            precise = method != FLOW or (not batch and problem.worth_float64)
+            P, outcome, stopped = _whole(problem, batch, method=method, convex=convex, precise=precise)
         return P, np.asarray(P)[..., 0, :, :] if check.known(P) else P, outcome, stopped
 
     P = solved(attempt, problem, first_method(problem))[0]

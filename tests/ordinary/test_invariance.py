@@ -142,7 +142,7 @@ def test_the_optimal_cost_and_the_gap_of_a_study(kind, traced, writing, precisio
 def first_gap(kind):
     plain = PLAINS[kind]
     problem, guessed = (
-        Writing.plain(N, K).problem(each) for each in (plain, dataclasses.replace(plain, B=0.4 * plain.B))
+        Writing.plain(N, K).problem(each, steps=1000) for each in (plain, dataclasses.replace(plain, B=0.4 * plain.B))
     )
     return float(lc.evaluate(problem, lc.plan(guessed)).mean) - right(kind)[0]
 

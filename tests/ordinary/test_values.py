@@ -166,3 +166,9 @@ def test_a_solver_that_fails_says_so_and_does_not_blame_the_plant():
     spin = lambda t: 1e8 * (1 + t) * jnp.array([[0.0, 1.0], [-1.0, 0.0]])  # noqa: E731
     with pytest.raises(FloatingPointError, match="the Riccati solver failed at t = "):
         lc.riccati(spin, [0, 0], 0, 1, np.diag([1, 0]), steps=1)
+
+
+def test_self_exploration_sees_a_pulse():
+    problem = lc.Problem(lc.Dynamics(0.0, 1, b=between(3.013, 3.063, 20.0)), horizon=10)
+    gram = lc.analysis.self_exploration(problem, lc.AffinePolicy(0.0)).gram
+    assert gram[0, 0] == pytest.approx(10 - 3.063 + 0.05 / 3, rel=1e-4)
