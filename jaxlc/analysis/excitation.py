@@ -124,8 +124,8 @@ def _exact(problem: Problem, policy: Policy) -> tuple[np.ndarray, np.ndarray]:
     """The mean and the covariance of Z at a uniformly random time, in float64."""
     feedback, horizon, n = policy.feedback, problem.horizon, problem.n
     own = timeline_of(varying_parts(feedback), horizon)
-    edges = edges_of(horizon, horizon * np.array(_EDGES), edges_for(problem, feedback, own, tabulated_finely=True))
-    edges = np.unique(np.asarray(edges, float))
+    cuts = edges_of(horizon, horizon * np.array(_EDGES), edges_for(problem, feedback, own, tabulated_finely=True))
+    edges = np.unique(np.asarray(cuts, float))
     widths = np.repeat(np.diff(edges) / 4, 4)
     weights = quadrature_weights(widths / float(horizon))
     found = _closed_loop(*fresh(problem, feedback, edges, widths))

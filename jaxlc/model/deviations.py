@@ -58,12 +58,12 @@ class _Moving:
         return replace(self, inner=self.inner.for_steps(problem))  # type: ignore[type-var]
 
 
-class _Moved(_Moving, Policy):  # type: ignore[misc]
+class _Moved(_Moving, Policy):  # type: ignore[misc, override]
     inner: Policy
     centre: Array
 
 
-class _MovedPlan(_Moving, Plan):  # type: ignore[misc]
+class _MovedPlan(_Moving, Plan):  # type: ignore[misc, override]
     inner: Plan
     centre: Array
 

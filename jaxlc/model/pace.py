@@ -62,12 +62,12 @@ def pace_of(dynamics: Dynamics, cost: Cost, horizon: Any, timeline: Timeline | N
     matrices = dynamics.A, dynamics.B, cost.Q, cost.R, cost.N
     if not check.known(matrices, cost.G, horizon, timeline):
         return None
-    times = np.zeros(1)
+    times: Any = np.zeros(1)
     if timeline is not None and any(isinstance(matrix, Varying) for matrix in matrices):
         edges = np.sort(np.concatenate([np.linspace(0, horizon, 9), timeline.breaks, timeline.knots]))
         times = ((edges[:-1] + edges[1:]) / 2)[np.linspace(0, len(edges) - 2, 32).astype(int)]
     with jax.core.eval_context():
-        A, B, Q, R, N = (0.0 if each is None else np.asarray(along(each, times), float) for each in matrices)
+        A, B, Q, R, N = (0.0 if each is None else np.asarray(along(each, times), np.float64) for each in matrices)
     with serial_blas(dynamics.n), np.errstate(all="ignore"):
         return Pace._make(float(horizon) * rate for rate in _rates(A, B, Q, R, N, cost.G))
 

@@ -60,7 +60,7 @@ def edges_of(horizon: ArrayLike, *times: ArrayLike) -> Array:
     return jnp.concatenate([jnp.zeros_like(horizon)[None], inner, horizon[None]])
 
 
-def inside(t: ArrayLike, start: Array, end: Array) -> Array:
+def inside(t: Array, start: Array, end: Array) -> Array:
     """t, kept clear of the ends of its interval, so that a coefficient that jumps there is read on this side."""
     margin = jnp.minimum(_MARGIN * jnp.finfo(end.dtype).eps * end, (end - start) / 2)
     kept = jnp.clip(t, start + margin, end - margin)

@@ -134,11 +134,12 @@ class LQPlanner(Planner):
         mesh, (deviation, centre) = self.mesh(problem), centred(problem)
         if method == FLOW:
             nodes, solution = None, by_flow(deviation, mesh, self.lean or problem.resolution.convex)
-            noise_cost = problem.horizon * matmul(mesh.weights, noise_rates(deviation, solution.P))
         else:
             edges = _edges(problem, mesh, self.lean)
             nodes, solution = subdivided(edges, 2), by_integration(deviation, edges, method == IMPLICIT)
-            noise_cost = solution.noise_cost
+        noise_cost = solution.noise_cost
+        if noise_cost is None:
+            noise_cost = problem.horizon * matmul(mesh.weights, noise_rates(deviation, solution.P))
         value = ((solution.P[0] * start_moment(deviation, problem.has_offset)).sum() + noise_cost) / 2
         found, error = LQPlan(deviation, value, solution.P, solution.K, mesh, nodes), jnp.zeros(())
 

@@ -57,3 +57,13 @@ def test_an_environment_keeps_small_moves_far_from_the_origin():
     last, rewards = jax.lax.scan(lambda state, _: environment.step(state, jnp.zeros(1))[::2], first, length=100)
     assert last.x[0] - 1e4 == pytest.approx(0.25 * np.exp(-0.1), abs=1e-3)
     assert -rewards.sum() == pytest.approx(0.25**2 * (1 - np.exp(-0.2)) / 0.4, rel=2e-3)
+
+
+def test_under_jit_a_pulse_between_two_steps_is_nan():
+    @jax.jit
+    def cost(start, end):
+        target = lc.Table(jnp.stack([0.0, start, end]), [0, 20, 0], hold=True)
+        return lc.simulate(lc.Problem(lc.Dynamics(), lc.Cost(1, target=target), x0=0.1), lambda t, x: 0.0).cost[0]
+
+    assert cost(0.2, 0.6) == pytest.approx(0.4 * 19.9**2 / 2, rel=0.03)
+    assert np.isnan(cost(0.501, 0.502))
