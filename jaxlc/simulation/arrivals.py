@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,29 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlc.model.marks import Normal
-from jaxlc.numerics.dense import apply, einsum, psd_factor
 from jaxlc.numerics.derivatives import differentiated_as
-from jaxlc.numerics.random import Stream
+from jaxlc.numerics.random import Stream, counters
 from jaxlc.numerics.xla import tied
-from jaxlc.simulation.scheme import LADDER
+from jaxlc.simulation.ladder import carried
 
 T = TypeVar("T")
-
-
-def carried(ladder: Array, step: Array, left: Array, marks: Array) -> Array:
-    """exp(A left dt) marks [n, m], where `left` [m] is the fraction of each one's `step` that remains."""
-    bits = 2 * jnp.minimum(left * 2.0**LADDER, 2.0**LADDER - 1).astype(jnp.int32) + 1
-
-    def rung(marks: Array, inputs: tuple[Array, Array]) -> tuple[Array, None]:
-        bit, D = inputs
-        if len(D) == 1:
-            change = apply(D[0], marks)
-        else:
-            change = apply(D[step[0]], marks) if len(step) == 1 else einsum("mij,jm->im", D[step], marks)
-        return jnp.where((bits[None, :] >> bit) & 1 == 1, marks + change, marks), None
-
-    return lax.scan(rung, marks, (jnp.arange(len(ladder), dtype=jnp.int32), ladder))[0]
 
 
 def _over_arrivals(visit: Callable[..., T], total: T, rate: Array, steps: int, stream: Stream, episodes: Array) -> T:
@@ -66,7 +50,7 @@ def _jump(parameters: Any, stream: Stream, episodes: Array, count: Array, step: 
     """What each episode's jump number `count` has become by the end of its step, [n, m]."""
     marks, ladder = parameters
     drawn = marks.sample(stream.branch(1).branch(count), episodes)
-    return drawn if ladder is None else carried(ladder, jnp.minimum(step, ladder.shape[1] - 1), 1 - part, drawn)
+    return drawn if ladder is None else carried(ladder, step, 1 - part, drawn)
 
 
 def _added(noise: Array, parameters: Any, rate: Array, stream: Stream, episodes: Array) -> Array:
@@ -98,13 +82,20 @@ def _arrivals_backward(saved: Any, cotangent: Array) -> tuple[Any, ...]:
 add_arrivals.defvjp(lambda noise, *rest: (add_arrivals(noise, *rest), rest), _arrivals_backward)
 
 
-def _by_counts(noise: Array, marks: Normal, rate: Array, stream: Stream, episodes: Array) -> Array:
-    """A step's jumps are their number times the mean, plus a factor of the covariance times their standard draws."""
-    (steps, n, m), timing = noise.shape, (lax.stop_gradient(rate), stream, episodes)
-    counts = _added(jnp.zeros((steps, 1, m)), (Normal(1.0, 0.0).sized(1), None), *timing)
-    draws = _added(jnp.zeros((steps, n, m)), (Normal().sized(n), None), *timing)
-    return noise + counts * marks.mean[None, :, None] + apply(psd_factor(marks.cov), draws)
+def add_rare_arrivals(
+    noise: Array, parameters: Any, rate: Array, stream: Stream, episodes: Array, most: float
+) -> Array:
+    """`add_arrivals` for a `rate` of at `most` this, which forward mode can differentiate too."""
+    expected = most * len(noise)
+    rounds = math.ceil(expected + 7 * math.sqrt(expected) + 12)  # one episode in 10^12 has more jumps
 
+    def all_at_once(noise: Array, parameters: Any, rate: Array, stream: Stream, episodes: Array) -> Array:
+        def note(times: tuple[Array, Array], count: Array, step: Array, part: Array) -> tuple[Array, Array]:
+            return times[0].at[count].set(step, mode="drop"), times[1].at[count].set(part, mode="drop")
 
-# `add_arrivals` for normal marks under Euler's scheme, which forward mode can differentiate too.
-add_normal_arrivals = differentiated_as(_by_counts, lambda noise, marks, *timing: _added(noise, (marks, None), *timing))
+        never = jnp.full((rounds, len(episodes)), len(noise), jnp.int32), jnp.zeros((rounds, len(episodes)))
+        steps, parts = _over_arrivals(note, never, lax.stop_gradient(rate), len(noise), stream, episodes)
+        jumps = jax.vmap(lambda *each: _jump(parameters, stream, episodes, *each))(counters((rounds,)), steps, parts)
+        return noise.at[steps, :, np.arange(len(episodes))[None]].add(jumps.mT, mode="drop")
+
+    return differentiated_as(all_at_once, _added)(noise, parameters, rate, stream, episodes)

@@ -6,17 +6,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxlc.model.functions import replace
 from jaxlc.model.jumps import CompoundPoisson, Jumps, VarianceGamma
-from jaxlc.model.marks import Normal
+from jaxlc.model.marks import Discrete, Normal
+from jaxlc.model.problem import Problem
 from jaxlc.numerics.dense import apply, psd_factor
+from jaxlc.numerics.derivatives import without_derivative
 from jaxlc.numerics.distributions import gamma, poisson
 from jaxlc.numerics.random import Stream, counters
 from jaxlc.numerics.xla import stored
-from jaxlc.simulation.arrivals import add_arrivals, add_normal_arrivals, carried
+from jaxlc.simulation.arrivals import add_arrivals, add_rare_arrivals
+from jaxlc.simulation.ladder import carried
 from jaxlc.simulation.scheme import Scheme
 
 START, DIFFUSION, DITHER, JUMPS = range(4)  # branches of an episode's stream
 _RARE = 0.15  # jumps a step, below which drawing them one by one is the quicker
+_FEW = 16  # jumps an episode, below which the exact scheme does so however long its steps are
 
 
 def normals(stream: Stream, episodes: Array, steps: int, rows: int) -> Array:
@@ -34,6 +39,7 @@ def starts(scheme: Scheme, stream: Stream, episodes: Array) -> Array:
 
 def free_noise(scheme: Scheme, stream: Stream, episodes: Array) -> Array:
     """What the noise that no action sets adds to the state in each step, [steps, n, m]."""
+    scheme = replace(scheme, problem=with_fixed_odds(scheme.problem))
     jumps, dt, own = scheme.problem.dynamics.jumps, scheme.problem.dt, stream.branch(JUMPS)
 
     def step_by_step() -> Array:
@@ -48,11 +54,34 @@ def free_noise(scheme: Scheme, stream: Stream, episodes: Array) -> Array:
         compensator = compensator if scheme.average is None else apply(scheme.average, compensator)
         return _diffusion(scheme, stream, episodes) - compensator
 
-    rate = lax.stop_gradient(jumps.rate * dt)
-    if not isinstance(jumps.marks, Normal) or scheme.ladder is not None:
-        return add_arrivals(compensated(), (jumps.marks, scheme.ladder), rate, own, episodes)
-    noise = lax.cond(rate < _RARE, compensated, step_by_step)
-    return add_normal_arrivals(noise, jumps.marks, jnp.where(rate < _RARE, rate, 0.0), own, episodes)
+    rate, parameters = jumps.rate * dt, (jumps.marks, scheme.ladder)
+    if not isinstance(jumps.marks, Normal):
+        return add_arrivals(compensated(), parameters, rate, own, episodes)
+    rare = _RARE if scheme.ladder is None else max(_RARE, _FEW / scheme.problem.steps)
+    noise = lax.cond(rate < rare, compensated, step_by_step)
+    return add_rare_arrivals(noise, parameters, jnp.where(rate < rare, rate, 0.0), own, episodes, rare)
+
+
+def with_fixed_odds(problem: Problem) -> Problem:
+    """`problem`, refusing any derivative in the numbers that decide which jumps happen.
+
+    A sampled path is a step function of those, so its own derivative would miss the change in its mean.
+    """
+    if (jumps := problem.dynamics.jumps) is None:
+        return problem
+
+    def fixed(name: str, value: Array) -> Array:
+        return without_derivative(
+            value,
+            f"a simulation with jumps cannot be differentiated in {name}, which decides which jumps happen: "
+            f"hold it fixed with jax.lax.stop_gradient, or use plan, or evaluate of an affine policy, on an LQ problem",
+        )
+
+    if isinstance(marks := jumps.marks, Discrete):
+        jumps = replace(jumps, marks=replace(marks, probs=fixed("probs", marks.probs)))
+    name = "nu" if isinstance(jumps, VarianceGamma) else "rate"
+    jumps = replace(jumps, **{name: fixed(name, getattr(jumps, name))})
+    return replace(problem, dynamics=replace(problem.dynamics, jumps=jumps), horizon=fixed("horizon", problem.horizon))
 
 
 def _diffusion(scheme: Scheme, stream: Stream, episodes: Array) -> Array:
@@ -65,7 +94,10 @@ def _diffusion(scheme: Scheme, stream: Stream, episodes: Array) -> Array:
 
 
 def _normal_sums(scheme: Scheme, jumps: Jumps, stream: Stream, episodes: Array) -> Array:
-    """Each step's compensated jumps [steps, n, m], which are normal given their number or their gamma clock."""
+    """Each step's compensated jumps [steps, n, m], which are normal given their number or their gamma clock.
+
+    The exact scheme carries them from one uniform time in the step, which gives their exact mean and covariance.
+    """
     steps, dt = scheme.problem.steps, scheme.problem.dt
     mean, cov = jumps.marks.moments()
     each = episodes[None, None, :], counters((steps, 1, 1))

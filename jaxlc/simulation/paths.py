@@ -61,7 +61,7 @@ def simulate(
     """Play `policy`, any callable (t, x) -> a, on the problem's grid and by its scheme.
 
     Episode j's noise depends only on `key` and j, so policies can be compared on common noise. Paths are
-    differentiable in the dynamics, the cost and the policy, with the times of the jumps held fixed.
+    differentiable in the dynamics, the cost and the policy, but not in what decides which jumps happen.
 
     Raises:
         ValueError: the paths explode because `steps` is too small for the policy's gain. Or the problem chose its own

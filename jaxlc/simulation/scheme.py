@@ -18,8 +18,7 @@ from jaxlc.numerics.batching import lanewise
 from jaxlc.numerics.dense import einsum, matmul, psd_factor
 from jaxlc.numerics.doubling import LinearFlow, linear_flow
 from jaxlc.numerics.moments import HALVES
-
-LADDER = 24  # bits of a jump's time within its step
+from jaxlc.simulation.ladder import Ladder, ladder_of
 
 
 class Scheme(eqx.Module):
@@ -35,7 +34,7 @@ class Scheme(eqx.Module):
     b: Array | None  # [steps, n]
     sigma: Array | None  # [steps, n, d], or a scalar; None if the action sets the noise
     average: Array | None  # exact scheme: the mean of exp(A s) over a step, [steps, n, n]
-    ladder: Array | None  # exact scheme with jumps: exp(A dt / 2^j) - I for j = LADDER + 1, ..., 1; [., steps, n, n]
+    ladder: Ladder | None  # exact scheme with jumps: what carries each to the end of its step
 
 
 class _Transition(NamedTuple):
@@ -60,7 +59,7 @@ def discretise(problem: Problem) -> Scheme:
     step = _transitions(problem)
     B, b = step.forced[..., : problem.k] / dt, None if dynamics.b is None else step.forced[..., -1] / dt
     B = B if varies(dynamics.A, dynamics.B) else B[:1]
-    ladder = None if dynamics.jumps is None else _ladder(along(dynamics.A, times + dt / 2) * dt)
+    ladder = None if dynamics.jumps is None else ladder_of(along(dynamics.A, times + dt / 2) * dt)
     return Scheme(problem, step.change / dt, B, b, jax.vmap(psd_factor)(step.covariance), step.average, ladder)
 
 
@@ -124,8 +123,3 @@ def _through_timeline(problem: Problem) -> _Transition:
     so_far = lax.scan(extend, jax.tree.map(lambda part: part[0], halves), (opens, halves))[1]
     ends = jnp.append(starts[1:], len(opens)) - 1
     return jax.tree.map(lambda part: problem.timeline.guarded(part[ends]), so_far)  # type: ignore[union-attr]
-
-
-def _ladder(F: Array) -> Array:
-    smallest = jax.vmap(lambda F: _flow(F, jnp.zeros_like(F)).change)(F * 0.5 ** (LADDER + 1))
-    return lax.scan(lambda D, _: (2 * D + matmul(D, D), D), smallest, length=LADDER + 1)[1]
