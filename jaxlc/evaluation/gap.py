@@ -5,12 +5,14 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxlc.evaluation.importance import weighted_jumps
 from jaxlc.model.hamiltonian import advantage
 from jaxlc.model.policies import Plan, Policy
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.random import Stream, counters
 from jaxlc.numerics.xla import stored
-from jaxlc.simulation.rollout import rollout
+from jaxlc.simulation.noise import JUMPS, at_step_ends, diffusion
+from jaxlc.simulation.rollout import Tile, feedback_rollout, rollout
 from jaxlc.simulation.scheme import discretise
 
 _EPISODES = 256
@@ -25,12 +27,24 @@ def sampled_gap(problem: Problem, reference: Plan, policy: Policy, stream: Strea
     """
     if problem.steps < _LEAST_STEPS:
         problem = problem.with_steps(problem.steps * -(-_LEAST_STEPS // problem.steps))
-    tile = rollout(discretise(problem), policy, stream, counters((_EPISODES,)))
+    tile, weights = _episodes(problem, policy, stream)
 
-    def add(total: Array, step: tuple[Array, Array, Array]) -> tuple[Array, None]:
-        t, x, a = step
-        return total + advantage(problem.cost, t, x, a, stored(reference.price(t, x))), None
+    def add(total: Array, step: tuple[Array, Array, Array, Array]) -> tuple[Array, None]:
+        t, x, a, weight = step
+        return total + weight * advantage(problem.cost, t, x, a, stored(reference.price(t, x))), None
 
-    total = lax.scan(add, jnp.zeros(_EPISODES), (jnp.asarray(problem.times[:-1]), tile.x[:-1], tile.a))[0]
+    total = lax.scan(add, jnp.zeros(_EPISODES), (jnp.asarray(problem.times[:-1]), tile.x[:-1], tile.a, weights))[0]
     gap = total.mean() * problem.dt
     return jnp.where(jnp.isnan(gap), jnp.inf, gap)
+
+
+def _episodes(problem: Problem, policy: Policy, stream: Stream) -> tuple[Tile, Array]:
+    """Episodes whose jumps are importance sampled, and the weights [steps, m or 1] of their states, with mean 1."""
+    scheme, episodes, steps = discretise(problem), counters((_EPISODES,)), problem.steps
+    if (jumps := problem.dynamics.jumps) is None:
+        return rollout(scheme, policy, stream, episodes), jnp.ones((steps, 1))
+    own = stream.branch(JUMPS)
+    sums, weights = weighted_jumps(jumps, problem.dt, jnp.asarray(1 / steps), own, steps, _EPISODES)
+    noise = diffusion(scheme, stream, episodes) + at_step_ends(scheme, sums, own.branch(5), episodes)
+    so_far = jnp.cumprod(jnp.concatenate([jnp.ones((1, _EPISODES)), weights[:-1]]), axis=0)
+    return feedback_rollout(scheme, policy, noise, stream, episodes), so_far / so_far.mean(1, keepdims=True)

@@ -11,12 +11,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.scipy.special import gammaln, ndtr
 
 from jaxlc.model import validation as check
+from jaxlc.model.columns import ratio
 from jaxlc.model.functions import Function, replace
 from jaxlc.numerics.dense import apply, matmul, psd_factor
+from jaxlc.numerics.distributions import gamma
 from jaxlc.numerics.random import Stream, counters
 from jaxlc.numerics.xla import stored
 
@@ -42,6 +44,14 @@ class Marks(eqx.Module):
     @abc.abstractmethod
     def sample(self, stream: Stream, index: Array) -> Array:
         """Draws [n, m], one for each of the counters `index` [m]."""
+
+    def with_density(self, stream: Stream, index: Array, *, tilted: bool) -> tuple[Array, Array]:
+        """Draws [n, m] from this law or from its `tilted` form, and the density [m] of that form relative to this law.
+
+        The tilted form serves importance sampling, and favours whichever rare marks carry the variance. A law with
+        light tails is its own.
+        """
+        return self.sample(stream, index), jnp.ones(index.shape)
 
     def atoms(self, count: int) -> tuple[Array, Array]:
         """Values [n, m] and probabilities [m] that stand in for the law, as well as `count` quadrature nodes would.
@@ -205,6 +215,18 @@ class Weibull(_Independent):
         sign, size = _two_sided_exponential(u)
         return self.scale * sign * jnp.maximum(size, 1e-30) ** (1 / self.shape)
 
+    def with_density(self, stream: Stream, index: Array, *, tilted: bool) -> tuple[Array, Array]:
+        # |z / scale|^shape is exponential. Weighting one coordinate by z^2 makes that Gamma(1 + 2 / shape).
+        n, power = len(self.shape), lax.stop_gradient(2 / self.shape)[:, None]
+        each = index[None, :], counters((n, 1))
+        sign, size = _two_sided_exponential(stream.uniform(*each))
+        if tilted:  # one coordinate at random, in half of the draws
+            chosen = (2 * n * stream.branch(0).uniform(index[None, :], 0)).astype(jnp.uint32) == each[1]
+            size = jnp.where(chosen, gamma(stream.branch(1), *each, 1 + power), size)
+        size = jnp.maximum(size, 1e-30)
+        density = (1 + jnp.exp(power * jnp.log(size) - gammaln(1 + power)).mean(0)) / 2
+        return self.scale[:, None] * sign * size ** (1 / self.shape[:, None]), density
+
 
 class Discrete(Marks):
     """The rows of `values` [atoms, n], with probabilities `probs` (equal if omitted).
@@ -241,9 +263,23 @@ class Discrete(Marks):
         return mean, matmul(centred.T * self.probs[None, :], centred)
 
     def sample(self, stream: Stream, index: Array) -> Array:
-        method = "compare_all" if len(self.probs) <= 32 else "scan"
-        atom = jnp.searchsorted(jnp.cumsum(self.probs), stream.uniform(index, 0) * self.probs.sum(), method=method)
-        return jnp.take(self.values.T, atom, axis=1, mode="clip")
+        return jnp.take(self.values.T, _atom(self.probs, stream, index), axis=1, mode="clip")
+
+    def with_density(self, stream: Stream, index: Array, *, tilted: bool) -> tuple[Array, Array]:
+        # An even mixture of the law, of its atoms with equal odds, and of each coordinate's shares of the variance.
+        probs, values = lax.stop_gradient((self.probs, self.values))
+        squares = probs[:, None] * ratio(values, jnp.abs(values).max(0, keepdims=True)) ** 2
+        shares = ratio(squares, squares.sum(0, keepdims=True)).sum(1)
+        mixture = sum(ratio(part, part.sum()) for part in (probs, (probs > 0).astype(float), shares))
+        mixture /= jnp.sum(mixture)
+        atom = _atom(mixture if tilted else probs, stream, index)
+        return jnp.take(self.values.T, atom, axis=1, mode="clip"), jnp.take(ratio(mixture, probs), atom, mode="clip")
 
     def atoms(self, count: int) -> tuple[Array, Array]:
         return jnp.asarray(self.values.T), jnp.asarray(self.probs)
+
+
+def _atom(probs: Array, stream: Stream, index: Array) -> Array:
+    """Draws [m] of an atom's number."""
+    method = "compare_all" if len(probs) <= 32 else "scan"
+    return jnp.searchsorted(jnp.cumsum(probs), stream.uniform(index, 0) * probs.sum(), method=method)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -65,3 +66,23 @@ def bounded_loop(count: Array, body: Callable[[Array, T], T], carry: T) -> T:
         return repeat(length, step, carry, _BLOCK)
 
     return repeat(blocks, block, carry, _BLOCK)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def series(term: Callable[[Any, Any, Array], Array], parameters: Any, given: Any, count: Array) -> Array:
+    """The sum of `term(parameters, given, j)` for j < count. Reverse mode can differentiate it in the `parameters`."""
+    zero = jnp.zeros_like(jax.eval_shape(term, parameters, given, count))
+    return lax.fori_loop(jnp.int32(0), count, lambda j, total: total + term(parameters, given, j), zero)
+
+
+def _series_backward(term: Callable[..., Array], saved: Any, cotangent: Array) -> tuple[Any, None, None]:
+    parameters, given, count = saved
+
+    def add(j: Array, total: Any) -> Any:
+        pull = jax.vjp(lambda parameters: term(parameters, given, j), parameters)[1]
+        return jax.tree.map(jnp.add, total, pull(cotangent)[0])
+
+    return lax.fori_loop(jnp.int32(0), count, add, jax.tree.map(jnp.zeros_like, parameters)), None, None
+
+
+series.defvjp(lambda term, *args: (series(term, *args), args), _series_backward)

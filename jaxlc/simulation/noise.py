@@ -43,8 +43,8 @@ def free_noise(scheme: Scheme, stream: Stream, episodes: Array) -> Array:
     jumps, dt, own = scheme.problem.dynamics.jumps, scheme.problem.dt, stream.branch(JUMPS)
 
     def step_by_step() -> Array:
-        diffusion = _diffusion(scheme, stream, episodes)
-        return stored(diffusion if jumps is None else diffusion + _normal_sums(scheme, jumps, own, episodes))
+        brownian = diffusion(scheme, stream, episodes)
+        return stored(brownian if jumps is None else brownian + _step_sums(scheme, jumps, own, episodes))
 
     if not isinstance(jumps, CompoundPoisson):
         return step_by_step()
@@ -52,7 +52,7 @@ def free_noise(scheme: Scheme, stream: Stream, episodes: Array) -> Array:
     def compensated() -> Array:
         compensator = jumps.rate * dt * jumps.marks.moments()[0][None, :, None]
         compensator = compensator if scheme.average is None else apply(scheme.average, compensator)
-        return _diffusion(scheme, stream, episodes) - compensator
+        return diffusion(scheme, stream, episodes) - compensator
 
     rate, parameters = jumps.rate * dt, (jumps.marks, scheme.ladder)
     if not isinstance(jumps.marks, Normal):
@@ -84,7 +84,8 @@ def with_fixed_odds(problem: Problem) -> Problem:
     return replace(problem, dynamics=replace(problem.dynamics, jumps=jumps), horizon=fixed("horizon", problem.horizon))
 
 
-def _diffusion(scheme: Scheme, stream: Stream, episodes: Array) -> Array:
+def diffusion(scheme: Scheme, stream: Stream, episodes: Array) -> Array:
+    """The Brownian part of `free_noise`."""
     (steps, n), sigma, own = (scheme.problem.steps, scheme.problem.n), scheme.sigma, stream.branch(DIFFUSION)
     if sigma is None:
         return jnp.zeros((steps, n, len(episodes)))
@@ -93,23 +94,35 @@ def _diffusion(scheme: Scheme, stream: Stream, episodes: Array) -> Array:
     return apply(sigma, normals(own, episodes, steps, sigma.shape[-1]))
 
 
-def _normal_sums(scheme: Scheme, jumps: Jumps, stream: Stream, episodes: Array) -> Array:
-    """Each step's compensated jumps [steps, n, m], which are normal given their number or their gamma clock.
+def _step_sums(scheme: Scheme, jumps: Jumps, stream: Stream, episodes: Array) -> Array:
+    """Each step's compensated jumps [steps, n, m], for normal marks."""
+    expected, clock = clocks(jumps, scheme.problem.dt, stream, episodes, scheme.problem.steps)
+    return at_step_ends(scheme, normal_sums(jumps, expected, clock, stream, episodes), stream, episodes)
+
+
+def clocks(jumps: Jumps, dt: Array, stream: Stream, episodes: Array, steps: int) -> tuple[Array, Array]:
+    """The mean and the draws [steps, 1, m] of a step's number of jumps, or of the time on its gamma clock."""
+    each = episodes[None, None, :], counters((steps, 1, 1))
+    if isinstance(jumps, VarianceGamma):
+        return dt, jumps.nu * gamma(stream.branch(0), *each, dt / jumps.nu)
+    if isinstance(jumps, CompoundPoisson):
+        return jumps.rate * dt, poisson(stream.branch(0).uniform(*each), jumps.rate * dt)
+    raise TypeError(f"jumps must be a CompoundPoisson or a VarianceGamma, but got a {type(jumps).__name__}")
+
+
+def normal_sums(jumps: Jumps, expected: Array, clock: Array, stream: Stream, episodes: Array) -> Array:
+    """Each step's compensated jumps [steps, n, m], which are normal given their `clocks`."""
+    mean, cov = jumps.marks.moments()
+    z = stored(jnp.sqrt(clock)) * normals(stream.branch(1), episodes, len(clock), len(mean))
+    return (clock - expected) * mean[None, :, None] + apply(psd_factor(cov), z)
+
+
+def at_step_ends(scheme: Scheme, sums: Array, stream: Stream, episodes: Array) -> Array:
+    """What each step's `sums` [steps, n, m] of jumps add to the state.
 
     The exact scheme carries them from one uniform time in the step, which gives their exact mean and covariance.
     """
-    steps, dt = scheme.problem.steps, scheme.problem.dt
-    mean, cov = jumps.marks.moments()
-    each = episodes[None, None, :], counters((steps, 1, 1))
-    if isinstance(jumps, VarianceGamma):
-        expected, clock = dt, jumps.nu * gamma(stream.branch(0), *each, dt / jumps.nu)
-    elif isinstance(jumps, CompoundPoisson):
-        expected, clock = jumps.rate * dt, poisson(stream.branch(0).uniform(*each), jumps.rate * dt)
-    else:
-        raise TypeError(f"jumps must be a CompoundPoisson or a VarianceGamma, but got a {type(jumps).__name__}")
-    z = stored(jnp.sqrt(clock)) * normals(stream.branch(1), episodes, steps, len(mean))
-    total = (clock - expected) * mean[None, :, None] + apply(psd_factor(cov), z)
     if scheme.ladder is None:
-        return total
-    index, left = jnp.arange(steps)[:, None], stream.branch(2).uniform(*each)[:, 0]
-    return jax.vmap(carried, (None, 0, 0, 0))(scheme.ladder, index, left, total)
+        return sums
+    left = stream.branch(2).uniform(episodes[None, :], counters((len(sums), 1)))
+    return jax.vmap(carried, (None, 0, 0, 0))(scheme.ladder, jnp.arange(len(sums))[:, None], left, sums)

@@ -48,11 +48,12 @@ def rollout(scheme: Scheme, policy: Policy | Gains, stream: Stream, episodes: Ar
         if policy.K.shape[-1] > problem.n:
             a += policy.K[..., -1:]
         return Tile(x, stored(a if z is None or policy.dither is None else a + apply(policy.dither, z)), noise)
-    return _feedback_rollout(scheme, policy.for_steps(problem), stream, episodes)
+    return feedback_rollout(scheme, policy, free_noise(scheme, stream, episodes), stream, episodes)
 
 
-def _feedback_rollout(scheme: Scheme, policy: Policy, stream: Stream, episodes: Array) -> Tile:
-    problem, noise = scheme.problem, free_noise(scheme, stream, episodes)
+def feedback_rollout(scheme: Scheme, policy: Policy, noise: Array, stream: Stream, episodes: Array) -> Tile:
+    """`rollout` for any policy, under this `noise` [steps, n, m] that no action sets."""
+    problem, policy = scheme.problem, policy.for_steps(scheme.problem)
 
     def step(x: Array, inputs: Any) -> tuple[Array, Any]:
         i, t, free, z = inputs
