@@ -37,12 +37,12 @@ def certify(
 ) -> Estimate:
     """A Monte Carlo upper bound on J(policy) - J*, from convex duality, with its standard error.
 
-    It needs no reference solution. What it bounds is the gap of the Euler problem on `problem.steps` steps, which
-    differs from the continuous-time gap by O(dt). It is infinite if the policy takes an action that is not allowed.
+    It needs no reference solution. It bounds the gap in continuous time, on at least `problem.steps` steps that
+    follow the coefficients and the closed loop. It is infinite if the policy takes an action that is not allowed.
 
     Args:
         problem: its noise must not depend on the action, and its `running` must be convex in (x, a) jointly.
-        policy: any policy. One that is not a plan for this problem is compared with such a plan, in Euler's time
+        policy: any policy. One that is not a plan for this problem is compared with such a plan, on those steps
             and in continuous time, and the larger excess is added to that plan's bound.
         key: seeds the episodes. There is a fixed default.
         episodes: how many to simulate.

@@ -1,4 +1,4 @@
-"""The certificate, against the Euler problem's exact gap and against known optimal costs."""
+"""The certificate, against exact gaps and against known optimal costs."""
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +10,11 @@ from benchmarks.convex_cases import CASES
 from jaxlc.evaluation.certificate import duality
 
 KEY = jax.random.key(0)
-STEPS, DT = 20, 0.05
+STEPS = 20
 
 
-def euler_cost(gain, a=0.8, q=1.0, r=0.5, n=0.0, g=1.0, variance=0.25 + 0.18):
-    """The exact cost from x0 = 1 of the feedback `gain` on one Euler state, or of the best feedback if it is None."""
-    P, noise, F = g, 0.0, 1 + DT * a
-    for _ in range(STEPS):
-        K = -(n + P * F) / (r + DT * P) if gain is None else gain
-        P, noise = P * (F + DT * K) ** 2 + DT * (q + 2 * n * K + r * K**2), noise + P * DT * variance
-    return (P + noise) / 2
+def gap_of(problem, policy):
+    return float(lc.evaluate(problem, policy).mean - lc.plan(problem).value)
 
 
 def scalar_problem(A=0.8, N=0.0):
@@ -30,13 +25,14 @@ def scalar_problem(A=0.8, N=0.0):
 @pytest.mark.parametrize("N", [0.0, -(0.5**0.5)], ids=["no cross term", "a singular cross term"])
 @pytest.mark.parametrize("gain", [0.0, -2.0, -6.0])
 def test_the_bound_holds_for_any_guide_and_is_tight_for_the_right_one(gain, N):
-    problem, gap = scalar_problem(N=N), euler_cost(gain, n=N) - euler_cost(None, n=N)
+    problem = scalar_problem(N=N)
     policy = lc.AffinePolicy(gain).bound(problem)
+    gap = gap_of(problem, policy)
     right, wrong = (
         duality(problem, policy, lc.plan(scalar_problem(A, N)), KEY, episodes=4096).bound for A in (0.8, -1.0)
     )
     assert gap <= right.mean + 3 * right.stderr
-    assert right.mean - 3 * right.stderr <= gap + 0.01 * euler_cost(None, n=N)
+    assert right.mean - 3 * right.stderr <= gap + 0.01 * lc.plan(problem).value
     assert gap <= wrong.mean + 3 * wrong.stderr
     assert wrong.mean > right.mean
 
