@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlc.evaluation.importance import weighted_jumps
+from jaxlc.model.centre import centred
+from jaxlc.model.deviations import on_deviations
+from jaxlc.model.functions import replace
 from jaxlc.model.hamiltonian import advantage
 from jaxlc.model.policies import Plan, Policy
 from jaxlc.model.problem import Problem
@@ -25,8 +30,8 @@ def sampled_gap(problem: Problem, reference: Plan, policy: Policy, stream: Strea
     The integrand is never negative and is quadratic in the policy's error, so the estimate keeps its relative
     accuracy, about 10%, however small the gap. The actions are those really played, dither included.
     """
-    if problem.steps < _LEAST_STEPS:
-        problem = problem.with_steps(problem.steps * -(-_LEAST_STEPS // problem.steps))
+    problem, centre = centred(_for_scoring(problem))
+    reference, policy = cast(Plan, on_deviations(reference, centre)), on_deviations(policy, centre)
     tile, weights = _episodes(problem, policy, stream)
 
     def add(total: Array, step: tuple[Array, Array, Array, Array]) -> tuple[Array, None]:
@@ -36,6 +41,14 @@ def sampled_gap(problem: Problem, reference: Plan, policy: Policy, stream: Strea
     total = lax.scan(add, jnp.zeros(_EPISODES), (jnp.asarray(problem.times[:-1]), tile.x[:-1], tile.a, weights))[0]
     gap = total.mean() * problem.dt
     return jnp.where(jnp.isnan(gap), jnp.inf, gap)
+
+
+def _for_scoring(problem: Problem) -> Problem:
+    """`problem` on a multiple of its steps that follows the continuous closed loop, however coarse its own are."""
+    parts = -(-max(_LEAST_STEPS, problem.resolution.steps) // problem.steps)
+    return replace(
+        problem.with_steps(parts * problem.steps), scheme="euler" if problem.dynamics.controlled else "exact"
+    )
 
 
 def _episodes(problem: Problem, policy: Policy, stream: Stream) -> tuple[Tile, Array]:

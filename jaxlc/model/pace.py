@@ -38,7 +38,7 @@ class Pace(NamedTuple):
 
 
 class Resolution(eqx.Module):
-    """How finely an LQ plan is tabulated. It does not depend on the grid that episodes are simulated on.
+    """How finely plans are tabulated and scored. It does not depend on the grid that episodes are simulated on.
 
     Attributes:
         intervals: the least number of even intervals.
@@ -46,6 +46,7 @@ class Resolution(eqx.Module):
         parts: into how many equal parts the even intervals and those between knots are cut, if the problem varies.
         splits: into how many every interval is then cut, once a first table has proved too coarse.
         depth: how often they must halve towards the horizon, if that has been measured.
+        steps: how many steps follow the optimal closed loop, if that has been measured.
         convex: whether the cost is known to be convex, so that no blow-up need be looked for.
     """
 
@@ -54,6 +55,7 @@ class Resolution(eqx.Module):
     parts: int = eqx.field(static=True, default=1)
     splits: int = eqx.field(static=True, default=1)
     depth: int | None = eqx.field(static=True, default=None)
+    steps: int = eqx.field(static=True, default=0)
     convex: bool = eqx.field(static=True, default=False)
 
 

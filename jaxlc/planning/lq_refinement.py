@@ -11,7 +11,7 @@ from jax import Array
 from jaxlc.model import validation as check
 from jaxlc.model.convexity import has_convex_weights
 from jaxlc.model.functions import replace
-from jaxlc.model.pace import depth_for, pace_of, resolution_for
+from jaxlc.model.pace import depth_for, pace_of, resolution_for, steps_for
 from jaxlc.model.piecewise import as_numbers
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.compiling import entry, is_traced
@@ -53,7 +53,9 @@ def surveyed(problem: Problem, measure: bool = True) -> Problem:
     """`problem`, with what its known numbers say of the tables that it needs. To `measure` takes eigenvalues."""
     resolution = problem.resolution
     if measure and (pace := pace_of(problem.dynamics, problem.cost, problem.horizon, problem.timeline)):
-        resolution = replace(resolution_for(pace, problem.horizon, problem.timeline), depth=depth_for(pace))
+        measures = pace, problem.horizon, problem.timeline
+        steps = 0 if problem.cost.quadratic and not problem.dynamics.controlled else steps_for(*measures)
+        resolution = replace(resolution_for(*measures), depth=depth_for(pace), steps=steps)
     return replace(problem, resolution=replace(resolution, convex=has_convex_weights(problem)))
 
 

@@ -67,3 +67,12 @@ def test_under_jit_a_pulse_between_two_steps_is_nan():
 
     assert cost(0.2, 0.6) == pytest.approx(0.4 * 19.9**2 / 2, rel=0.03)
     assert np.isnan(cost(0.501, 0.502))
+
+
+def test_a_sampled_gap_does_not_depend_on_the_grid():
+    """A box that never binds leaves the exact gap of the LQ problem."""
+    spring, guess = lc.Dynamics([[0, 1], [-1, 0]], [0, 1], 0.3), lc.gls([[0, 1], [-1, 0]], [0, 3])
+    settings = {"horizon": 15, "x0": [1, 0], "steps": 30, "scheme": "euler"}
+    exact = lc.learn(lc.Problem(spring, lc.Cost(0.1, 1), **settings), guess, episodes=1).gap[0]
+    boxed = lc.Problem(spring, lc.Cost(0.1, 1, penalty=lc.penalties.Box(-50, 50)), **settings)
+    assert lc.learn(boxed, guess, episodes=1).gap[0] == pytest.approx(float(exact), rel=0.1)
