@@ -6,5 +6,5 @@ The list of exports is `__init__.pyi`, which type checkers read too.
 
 import lazy_loader
 
-__version__ = "0.2.3"
+__version__ = "0.3.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
