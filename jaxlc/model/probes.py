@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxlc.model.cost import Cost
 from jaxlc.model.dynamics import ControlledDiffusion, Dynamics
-from jaxlc.model.functions import Function, floats
+from jaxlc.model.functions import Function, Varying, floats
 
 _SIZES = (0.0, 0.01, 0.3, -1.0, 3.0, -100.0)  # of the departures at which a function is read
 
@@ -26,6 +26,15 @@ class Probe(eqx.Module):
     def __call__(self, t: Array) -> Array:
         values = jax.vmap(lambda *arguments: self.function(t, *arguments))(*self.arguments)
         return jnp.nan_to_num(values, posinf=0.0, neginf=0.0)
+
+
+class LogDiagonal(eqx.Module):
+    """t -> the logarithm of a weight's diagonal. Its inverse bends wherever that does, even along a straight ramp."""
+
+    weight: Varying
+
+    def __call__(self, t: Array) -> Array:
+        return jnp.log(jnp.abs(jnp.diagonal(self.weight(t))))
 
 
 def around(point: Array) -> Array:

@@ -12,10 +12,10 @@ from jax import Array
 from jaxlc.model import validation as check
 from jaxlc.model.cost import Cost
 from jaxlc.model.dynamics import Dynamics
-from jaxlc.model.functions import Coefficient, along, replace, varying_parts
+from jaxlc.model.functions import Coefficient, Varying, along, replace, varying_parts
 from jaxlc.model.marks import Normal
 from jaxlc.model.pace import STEPS, Resolution, pace_of, resolution_for, steps_for
-from jaxlc.model.probes import timed_probes
+from jaxlc.model.probes import LogDiagonal, timed_probes
 from jaxlc.model.timeline import Timeline, timeline_of
 from jaxlc.numerics.batching import LANE_SIZE
 from jaxlc.numerics.machine import is_fork_of_first_caller
@@ -88,6 +88,8 @@ class Problem(eqx.Module):
             if value.name in ("Q", "R"):
                 check.symmetric(f"{value.name}(t)", values)
         self.timeline = timeline_of([*coefficients, *probes], self.horizon, self.steps)
+        if self.timeline is not None and isinstance(self.cost.R, Varying):
+            self.timeline = self.timeline.with_knots_of(LogDiagonal(self.cost.R), self.horizon)
 
         # A constant problem with given steps keeps one structure whatever its numbers, and so one compiled program.
         measured = self.automatic or self.timeline is not None

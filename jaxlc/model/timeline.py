@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxlc.model import validation as check
-from jaxlc.model.functions import Varying
+from jaxlc.model.functions import Varying, replace
 from jaxlc.model.tables import Table
 from jaxlc.numerics.dense import matmul
 from jaxlc.numerics.features import Features, Room, find_features
@@ -41,6 +41,12 @@ class Timeline(eqx.Module):
     def edges(self, horizon: ArrayLike, *others: ArrayLike) -> Array:
         """The sorted union of 0, the horizon, the breaks, the knots and any `others` that lie in between."""
         return edges_of(horizon, self.breaks, self.knots, *others)
+
+    def with_knots_of(self, function: Any, horizon: Array) -> Timeline:
+        """This timeline, with the knots of a known `function` too. Its breaks must be among those here."""
+        if not check.known(self, function, horizon):
+            return self
+        return replace(self, knots=np.sort(np.concatenate([self.knots, _search([function], horizon, 0).knots])))
 
     @property
     def slivers(self) -> Array:

@@ -172,3 +172,9 @@ def test_self_exploration_sees_a_pulse():
     problem = lc.Problem(lc.Dynamics(0.0, 1, b=between(3.013, 3.063, 20.0)), horizon=10)
     gram = lc.analysis.self_exploration(problem, lc.AffinePolicy(0.0)).gram
     assert gram[0, 0] == pytest.approx(10 - 3.063 + 0.05 / 3, rel=1e-4)
+
+
+def test_a_price_of_effort_that_climbs_from_almost_nothing():
+    """With only a terminal cost, 1 / P(0) = 1 / G + int dt / R."""
+    problem = lc.Problem(lc.Dynamics(0, 1), lc.Cost(R=lc.Table([0, 1], [1e-4, 10]), G=1), x0=1)
+    np.testing.assert_allclose(values(problem), 1 / (1 + np.log(1e5) / (10 - 1e-4)) / 2, rtol=2e-4)
