@@ -127,6 +127,6 @@ def _brackets(xp: Any, sample: Sampler, times: Array, values: Array, scale: Arra
 
 
 def _as_written(before: np.ndarray, after: np.ndarray, dtype: Any) -> np.ndarray:
-    """Of each pair of times, the one that takes fewer decimal digits in this precision: 9.013, not 9.0130005."""
+    """The times `after`, unless those `before` clearly take fewer digits in this precision: 9.013, not 9.0130005."""
     first, second = before.astype(dtype).astype(str), after.astype(dtype).astype(str)
-    return np.where(np.strings.str_len(first) < np.strings.str_len(second), first, second).astype(float)
+    return np.where(np.strings.str_len(first) + 1 < np.strings.str_len(second), first, second).astype(float)
