@@ -31,6 +31,7 @@ _PACKAGES = ("jaxlc.model.", "jaxlc.planning.", "jaxlc.numerics.")
 _ADDED: dict[str, dict[str, Any]] = {
     "Problem": {"automatic": False, "timeline": None, "resolution": Resolution()},
     "LQPlan": {"nodes": None},
+    "NeuralPlan": {"times": None},
 }
 
 

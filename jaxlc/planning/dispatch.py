@@ -10,6 +10,7 @@ from jaxlc.model.policies import Plan
 from jaxlc.model.problem import Problem, require_problem
 from jaxlc.numerics.compiling import entry
 from jaxlc.numerics.random import key_or_default
+from jaxlc.planning.centring import centres_itself
 from jaxlc.planning.lq import LQPlanner
 from jaxlc.planning.lq_refinement import lq_plan
 from jaxlc.planning.planner import Planner
@@ -29,8 +30,12 @@ def plan(problem: Problem, planner: Planner | None = None, key: Array | None = N
     """
     chosen, key = checked_planner(problem, planner), key_or_default(key)
     if not isinstance(chosen, LQPlanner) or type(chosen).solve is not LQPlanner.solve:
-        found = _solve(chosen, problem, key)
-        return chosen.verified(found, lambda other: _solve(other, problem, key), key) if check.known(found) else found
+
+        def solve_with(other: Planner) -> Plan:
+            return other.solve(problem, key) if centres_itself(other) else _solve(other, problem, key)
+
+        found = solve_with(chosen)
+        return chosen.verified(found, solve_with, key) if check.known(found) else found
 
     return lq_plan(chosen, problem)
 

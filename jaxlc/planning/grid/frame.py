@@ -7,14 +7,16 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxlc.model.tables import reached
 from jaxlc.numerics.dense import apply, matmul
 from jaxlc.numerics.xla import stored
+from jaxlc.planning.grid.mesh import take
 
 
 class Frame(NamedTuple):
     """The coordinates x = centre(t) + basis z, with a centre that moves in a straight line between the `times`."""
 
-    times: Array  # [slices + 1]
+    times: Array  # [slices + 1], in which a break of the coefficients is listed twice
     centres: Array  # [slices + 1, n]
     basis: Array  # [n, n]
     inverse: Array  # [n, n]
@@ -30,10 +32,13 @@ class Frame(NamedTuple):
     def when(self, t: Array) -> tuple[Array, Array]:
         """The first of three neighbouring times, and their weights [3] for the parabola through them, at t.
 
-        The third is earlier than t's slice if it can be: Y may shoot up just after. Outside the times t is held.
+        The third is earlier than t's slice if it can be: Y may shoot up just after. It is never across a break, where
+        Y has a kink. Outside the times t is held.
         """
         t = jnp.clip(t, self.times[0], self.times[-1])
-        first = jnp.clip(jnp.sum(self.times <= t, dtype=jnp.int32) - 2, 0, len(self.times) - 3)
+        earlier = jnp.maximum(reached(self.times, t).astype(jnp.int32) - 2, 0)
+        after_break = take(self.times, earlier) == take(self.times, earlier + 1)
+        first = jnp.minimum(earlier + after_break.astype(jnp.int32), len(self.times) - 3)
         near = lax.dynamic_slice_in_dim(self.times, first, 3, allow_negative_indices=False)
         ahead, behind = jnp.roll(near, 1), jnp.roll(near, 2)
         weights = (t - ahead) / (near - ahead) * ((t - behind) / (near - behind))

@@ -10,22 +10,25 @@ import numpy as np
 from jax import Array
 
 from jaxlc.model.dynamics import ControlledDiffusion
-from jaxlc.model.functions import at
-from jaxlc.model.policies import Plan
+from jaxlc.model.functions import at, replace
 from jaxlc.numerics.dense import apply
 from jaxlc.numerics.xla import stored
+from jaxlc.planning.centring import MovablePlan
 from jaxlc.planning.grid.frame import Frame
 from jaxlc.planning.grid.mesh import CORE, EDGE, Mesh, blend, take
 from jaxlc.planning.grid.sweep import action_covariances
 
 
-class GridPlan(Plan):
+class GridPlan(MovablePlan):
     """A plan whose Y is read from a grid: quadratic in time, multilinear in space, linear along rays off it."""
 
     frame: Frame
     Y: Array  # [slices + 1, n, nodes], in the frame's coordinates
     curvature: Array | None  # [slices + 1, n * n, nodes], hess V in those coordinates, under controlled diffusion
     mesh: Mesh = eqx.field(static=True)
+
+    def moved(self, shift: Array) -> GridPlan:
+        return replace(self, frame=self.frame._replace(centres=self.frame.centres + shift[None, :]))
 
     def costate(self, t: Array, x: Array) -> Array:
         return self._read(self.Y, t, x, self.frame.inverse.T)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,12 +12,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlc.model import validation as check
-from jaxlc.model.functions import replace, varies
+from jaxlc.model.functions import replace
 from jaxlc.model.marks import Normal
 from jaxlc.model.policies import Plan
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.dense import apply, matmul
-from jaxlc.planning.grid.domain import find_domain, quiet_path
+from jaxlc.planning.centring import CentringPlanner
+from jaxlc.planning.grid.domain import Slicing, find_domain, quiet_path
 from jaxlc.planning.grid.jumps import Atoms, JumpOperator
 from jaxlc.planning.grid.mesh import Mesh
 from jaxlc.planning.grid.plan import GridPlan
@@ -24,6 +26,7 @@ from jaxlc.planning.grid.sweep import Noise, Pace, sweep
 from jaxlc.planning.grid.transport import Fields, read_value
 from jaxlc.planning.grid.verification import verified
 from jaxlc.planning.planner import Planner
+from jaxlc.planning.time_mesh import added_intervals, require_room
 
 MAX_STATES = 3
 MAX_ENTRIES = 10**8  # in a plan's table
@@ -64,13 +67,13 @@ class _Attempt(NamedTuple):
     Y: Array  # [slices + 1, n, nodes]
 
 
-class GridPlanner(Planner):
+class GridPlanner(CentringPlanner):
     """Dynamic programming for Y = grad V on a grid that the planner places itself, for up to three states.
 
     Args:
         level: "coarse", "standard" or "fine", which sets every resolution that is not given.
         nodes: the number of nodes along each axis, which must be odd.
-        slices: the number of intervals between the times at which Y is kept.
+        slices: the number of intervals between the times at which Y is kept. Coefficients that vary add to them.
     """
 
     level: str = eqx.field(static=True)
@@ -99,6 +102,10 @@ class GridPlanner(Planner):
                 f"a plan may hold at most {MAX_ENTRIES:,} numbers, but nodes={nodes} and slices={slices} "
                 f"need {entries:,} for {problem.n} states"
             )
+        most = _most_slices(problem, nodes)
+        limit = f"a plan of at most {MAX_ENTRIES:,} numbers holds {most:,} with nodes={nodes}"
+        advice = "give GridPlanner fewer nodes, or shorten the horizon"
+        require_room(problem, slices + added_intervals(problem, _per_knot(problem)), most, f"{limit}: {advice}")
 
     def verified(self, found: Plan, solve: Callable[[Planner], Plan], key: Array) -> Plan:
         """The default planner checks its value against other levels; any other keeps its settings."""
@@ -118,26 +125,27 @@ class GridPlanner(Planner):
 
     def _resolution(self, problem: Problem) -> tuple[int, int]:
         level = _LEVELS[self.level]
-        slices = level.slices[problem.n - 1] * (2 if varies(problem) else 1)
+        slices = level.slices[problem.n - 1] * (1 if problem.timeline is None else 2)
         nodes = level.nodes[problem.n - 1]
         if problem.dynamics.controlled:  # entropy leaves Y smooth, and the steps shrink with the square of the cells
             nodes = max(nodes // 2 | 1, 13)
         return self.nodes or nodes, self.slices or slices
 
-    def solve(self, problem: Problem, key: Array | None = None, previous: Plan | None = None) -> GridPlan:
-        """The plan for `problem`. Nothing is random, and nothing is carried over."""
-        self.check(problem)
+    def solve_centred(self, problem: Problem, key: Array | None, previous: Plan | None) -> GridPlan:
+        """Nothing is random, and nothing is carried over."""
         n, jumps, coarse = problem.n, problem.dynamics.jumps, self.level == "coarse"
         nodes, slices = self._resolution(problem)
         mesh, level = Mesh(n, nodes), _LEVELS[self.level]
         # One wild estimate must not hold up a whole batch, so a coarse plan's work is tied to an episode's.
         most = max(8, 2 * problem.steps // slices) if coarse else _MOST_STEPS[n - 1]
-        domain = find_domain(problem, Mesh(n, level.pilot_nodes[n - 1]), level.pilot_passes, Pace(0.8, 2 * most))
+        room = min(slices + added_intervals(problem, _per_knot(problem)), _most_slices(problem, nodes))
+        domain = find_domain(problem, Mesh(n, level.pilot_nodes[n - 1]), level.pilot_passes, Pace(0.8, 2 * most), room)
+        times, followed = Slicing(slices, _per_knot(problem), room).times(problem, domain.clock)
         noise = Noise(None, jnp.zeros((n, n)))
         if jumps is not None:
             atoms = Atoms.of(jumps, level.atoms, level.courant * (1 if coarse else 4) * slices / problem.horizon)
             noise = Noise(None, (1 - atoms.share) * jumps.covariance())
-        frame = domain.frame(problem, slices, noise.covariance)
+        frame = domain.frame(problem, times, noise.covariance)
         if jumps is not None:
             points = level.jump_points[n - 1]
             noise = noise._replace(jumps=JumpOperator.of(atoms, jumps.covariance(), frame, mesh, points))
@@ -156,7 +164,7 @@ class GridPlanner(Planner):
         # Reading a table blurs it in proportion to the speed across the grid. With little noise to hide that, the
         # centre must follow the plan's path more closely than the pilot could say.
         table, zero = jnp.zeros((n, nodes**n)), jnp.zeros(())
-        blank = Fields(table, table[:1], zero), jnp.zeros((slices + 1, *table.shape))
+        blank = Fields(table, table[:1], zero), jnp.zeros((room + 1, *table.shape))
         done = lax.while_loop(astray, improve, _Attempt(jnp.int32(0), frame.centres, 0 * frame.centres, *blank))
         frame, fields = frame._replace(centres=done.centres), done.fields
 
@@ -164,7 +172,17 @@ class GridPlanner(Planner):
         starts, probs = x0.atoms(level.atoms) if isinstance(x0, Normal) else (x0[:, None], jnp.ones(1))
         z = apply(frame.inverse, starts - frame.centres[0][:, None])
         value = matmul(read_value(mesh, fields, z, mesh.read(fields.Y, z)), probs)
+        value, Y = (jnp.where(followed, result, jnp.nan) for result in (value, done.Y))
         curvature = None
         if problem.dynamics.controlled:
-            curvature = jax.vmap(mesh.gradient)(done.Y).reshape(slices + 1, n * n, -1)
-        return GridPlan(problem, value, frame, done.Y, curvature, mesh)
+            curvature = jax.vmap(mesh.gradient)(Y).reshape(room + 1, n * n, -1)
+        return GridPlan(problem, value, frame, Y, curvature, mesh)
+
+
+def _most_slices(problem: Problem, nodes: int) -> int:
+    return MAX_ENTRIES // (problem.n * nodes**problem.n) - 1
+
+
+def _per_knot(problem: Problem) -> int:
+    """Slices whose parabolas are as accurate as the resolution's parts, which are meant for straight lines."""
+    return math.ceil(problem.resolution.parts ** (2 / 3))

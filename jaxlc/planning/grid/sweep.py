@@ -1,7 +1,8 @@
 """Dynamic programming from the horizon back to time 0, alternating the noise and the controlled drift.
 
 The noise acts between the drift's steps, for half of each neighbour's length (Strang's splitting), so the error is
-of second order in time. Each slice of the frame is cut into as many steps as the closed loop's speed asks for.
+of second order in time. Each slice of the frame is cut into as many steps as the closed loop's speed, or the
+coefficients', asks for. An empty slice at a break settles the noise on one side before the other side begins.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from jax import Array, lax
 from jaxlc.model.dynamics import ControlledDiffusion
 from jaxlc.model.functions import at, varies
 from jaxlc.model.problem import Problem
+from jaxlc.model.timeline import edges_of, inside
 from jaxlc.numerics.dense import apply, inner, matmul
 from jaxlc.numerics.loops import added
 from jaxlc.numerics.xla import stored
@@ -24,6 +26,7 @@ from jaxlc.planning.grid.frame import Frame
 from jaxlc.planning.grid.jumps import JumpOperator
 from jaxlc.planning.grid.mesh import Mesh
 from jaxlc.planning.grid.transport import Fields, Motion, transport
+from jaxlc.planning.time_mesh import intervals_before
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,37 @@ class _State(NamedTuple):
     motion: Motion
     length: Array  # of the last step
     action: Array  # [k, nodes], at the nodes themselves and the time that the last step began
+
+
+class _Slice(NamedTuple):
+    start: Array
+    end: Array
+    first: Array  # [n], the centre at the start
+    last: Array  # [n], and at the end
+    rate: Array  # one over the time in which the coefficients change
+    needed: Array  # false for the empty slices that fill spare room
+
+
+class _Crossing(NamedTuple):
+    """The progress through one slice."""
+
+    state: _State
+    left: Array  # time
+    taken: Array  # steps
+    kept: Array  # Y at the slice's end
+    travel: Array | None  # [n, nodes], the velocity's integral so far, if the problem depends on time
+
+
+def _slices(problem: Problem, frame: Frame) -> _Slice:
+    """The frame's slices. An empty one at the horizon finds the first actions, and one at 0 pays the noise owed."""
+    times, centres = (jnp.concatenate([rows[:1], rows, rows[-1:]]) for rows in (frame.times, frame.centres))
+    lengths, changes = jnp.diff(times), jnp.zeros_like(times)
+    if (timeline := problem.timeline) is not None:
+        knots, breaks = (edges_of(problem.horizon, each) for each in (timeline.knots, timeline.breaks))
+        changes = intervals_before(knots, times) + 2 * intervals_before(breaks, times)
+    rates = jnp.diff(changes) / jnp.where(lengths > 0, lengths, 1.0)
+    needed = (lengths > 0) | jnp.append(True, lengths[:-1] > 0)
+    return _Slice(times[:-1], times[1:], centres[:-1], centres[1:], rates, needed)
 
 
 def action_covariances(sigma: ControlledDiffusion, frame: Frame, t: Array, x: Array) -> Array:
@@ -112,46 +146,54 @@ def sweep(problem: Problem, mesh: Mesh, frame: Frame, noise: Noise, pace: Pace, 
         fastest = pull + 2 * (apply(A, A) ** 2).sum() ** 0.25
         if sigma is not None:
             fastest = jnp.maximum(fastest, pace.courant * explicit_steps(mesh, chosen(t, centre, motion.action)))
+        if varies(dynamics.sigma):  # a burst of noise can be far quicker than the closed loop
+            fastest = jnp.maximum(fastest, jnp.trace(covariance(t)) / (2 * mesh.n))
         return fastest if noise.jumps is None else jnp.maximum(fastest, noise.jumps.rate)
 
-    def cross(state: _State, piece: tuple[Array, Array, Array, Array]) -> tuple[_State, Slices]:
-        start, end, first, last = piece
+    def cross(state: _State, piece: _Slice) -> tuple[_State, Slices]:
+        start, end, first, last, rate, needed = piece
         course = (last - first) / jnp.where(end > start, end - start, 1.0)
         current = -apply(frame.inverse, course[:, None])[:, 0] - compensator
 
-        def step(carry: tuple[_State, Array, Array, Array]) -> tuple[_State, Array, Array, Array]:
-            state, left, taken, kept = carry
+        def before_end(t: Array) -> Array:
+            return inside(t, 0 * end, end)
+
+        def step(crossing: _Crossing) -> _Crossing:
+            state, left, taken, kept, travel = crossing
             t, centre = start + left, first + left * course
-            wanted = jnp.nan_to_num(jnp.ceil(left * speed(t, centre, state.motion) / pace.courant))
+            fastest = jnp.maximum(speed(before_end(t), centre, state.motion), rate)
+            wanted = jnp.nan_to_num(jnp.ceil(left * fastest / pace.courant))
             length = left / jnp.clip(wanted, 1.0, (pace.most - taken).astype(float))
             both = state.length + length
-            fields = spread(state.fields, t, centre, state.action, both / 2)
+            fields = spread(state.fields, t + (state.length - length) / 4, centre, state.action, both / 2)
             owed = state.length / jnp.where(both > 0, both, 1.0)
             kept = jnp.where(taken == 0, state.fields.Y + owed * (fields.Y - state.fields.Y), kept)
-            t, centre, surcharge = t - length / 2, stored(centre - length / 2 * course), jnp.zeros(())
+            t, centre, surcharge = before_end(t - length / 2), stored(centre - length / 2 * course), jnp.zeros(())
             if sigma is not None:
                 covariances = action_covariances(sigma, frame, t, frame.states(centre, z))
                 surcharge = (covariances * mesh.gradient(fields.Y)[None]).sum((1, 2)) / 2
             where = {"t": t, "length": length, "centre": centre, "current": current, "surcharge": surcharge}
             fields, motion = transport(problem, mesh, frame, fields, state.motion.price, **where)
             action = state.action if sigma is None else _at_start(mesh, motion, state.motion, length, 1 - owed)
-            return _State(fields, motion, length, action), left - length, taken + 1, kept
+            travel = None if travel is None else travel + length * motion.velocity
+            return _Crossing(_State(fields, motion, length, action), left - length, taken + 1, kept, travel)
 
-        begun = (state, end - start, jnp.int32(0), state.fields.Y)
-        state, _, taken, kept = lax.while_loop(lambda carry: (carry[1] > 0) | (carry[2] == 0), step, begun)
-        motion, diffusion = state.motion, covariance(start)
+        def unfinished(crossing: _Crossing) -> Array:
+            return (crossing.left > 0) | (needed & (crossing.taken == 0))
+
+        begun = _Crossing(state, end - start, jnp.int32(0), state.fields.Y, None if problem.timeline is None else 0 * z)
+        state, _, taken, kept, travel = lax.while_loop(unfinished, step, begun)
+        motion, middle = state.motion, (start + end) / 2
+        velocity = motion.velocity if travel is None else travel / jnp.where(end > start, end - start, 1.0)
+        diffusion = covariance(middle)
         if sigma is not None:
-            diffusion += matmul(chosen(start, first, motion.action), weights)
-        return state, Slices(
-            kept, motion.velocity + compensator[:, None], motion.push[:, z.shape[1] // 2], diffusion, taken
-        )
+            diffusion += matmul(chosen(middle, first, motion.action), weights)
+        return state, Slices(kept, velocity + compensator[:, None], motion.push[:, z.shape[1] // 2], diffusion, taken)
 
     V, pull_back = jax.vjp(lambda z: problem.cost.final(problem.horizon, frame.states(frame.centres[-1], z)), z)
     idle = jnp.zeros((problem.k, z.shape[1]))
     Y = pull_back(jnp.ones_like(V))[0]
     fields = Fields(Y, V[None] if valued else None, jnp.abs(Y).max())
     state = _State(fields, Motion(idle, idle, 0 * z, 0 * z), jnp.zeros(()), idle)
-    # An empty slice at the horizon finds the first actions, and one at time 0 pays the noise that is owed.
-    times, centres = (jnp.concatenate([rows[:1], rows, rows[-1:]]) for rows in (frame.times, frame.centres))
-    state, slices = lax.scan(cross, state, (times[:-1], times[1:], centres[:-1], centres[1:]), reverse=True)
+    state, slices = lax.scan(cross, state, _slices(problem, frame), reverse=True)
     return state.fields, Slices(slices.Y[:-1], *(rows[1:-1] for rows in slices[1:]))

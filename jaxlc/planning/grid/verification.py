@@ -12,9 +12,10 @@ import numpy as np
 from jax import Array
 
 from jaxlc.evaluation.cost import evaluate
-from jaxlc.model.functions import replace
+from jaxlc.model.functions import along, replace
 from jaxlc.model.policies import Plan
 from jaxlc.model.problem import Problem
+from jaxlc.planning.time_mesh import middles
 
 _GROWTH, _TURN = 2.2, 12.0  # e-folds and radians of the open loop over the horizon, up to which the grid is trusted
 _COARSE, _FINE = 0.01, 0.003  # relative differences from these levels that still vouch for the standard one
@@ -39,6 +40,8 @@ def verified(standard: Plan, solve: Callable[[str], Plan], key: Array) -> Plan:
 
 
 def _strains(problem: Problem) -> bool:
-    A = problem.dynamics.A
-    modes = np.linalg.eigvals(np.asarray(problem.on_grid(A) if callable(A) else A, float)) * float(problem.horizon)
-    return bool(modes.real.max(-1).mean() > _GROWTH or modes.imag.max(-1).mean() > _TURN)
+    A, times = problem.dynamics.A, np.array([0.0, problem.horizon])
+    if callable(A) and problem.timeline is not None:
+        times = np.asarray(problem.timeline.edges(problem.horizon, np.linspace(*times, 33)))
+    modes = np.linalg.eigvals(np.asarray(along(A, middles(times)), float)) * np.diff(times)[:, None]
+    return bool(modes.real.max(-1).sum() > _GROWTH or modes.imag.max(-1).sum() > _TURN)

@@ -37,12 +37,13 @@ class Frame(NamedTuple):
         return jnp.all((factors < _TOLERANCE) & (factors > 1 / _TOLERANCE)) & jnp.all(shift < _TOLERANCE)
 
 
-def measure(x: Array, Y: Array, curvature: Array) -> Frame:
-    """The frame of the states x [steps + 1, n, m] and their costates Y [steps, n, m]; blank if they overflow.
+def measure(x: Array, Y: Array, curvature: Array, used: Array) -> Frame:
+    """The frame of the states x and their costates Y, both [nodes, n, m], at the `used` nodes; blank if they overflow.
 
     `curvature` [n] is the value's, along each state. It gives a state that never moves a scale.
     """
-    n, centre = x.shape[1], x.mean(2)
+    n, path = x.shape[1], x.mean(2)
+    x, Y, centre = x[used], Y[used], path[used]
     offset, travel = x - centre[..., None], centre - centre.mean(0, keepdims=True)
     covariance = einsum("tim,tjm->ij", offset, offset) / x[:, 0].size + _TRAVEL * matmul(travel.T, travel) / len(x)
     variance = jnp.diagonal(covariance) + 1e-4 * jnp.mean(centre**2, axis=0)
@@ -54,7 +55,7 @@ def measure(x: Array, Y: Array, curvature: Array) -> Frame:
     basis, stretch = _balance(einsum("ij,tim->tjm", spread, Y))
     axes, inverse = matmul(spread, matmul(basis / stretch, basis.T)), matmul(matmul(basis * stretch, basis.T), whiten)
     size = jnp.abs(einsum("ij,tim->tjm", axes, Y)).mean()
-    frame = Frame(centre, spread, axes, inverse, jnp.where(size > 0, size, jnp.mean(scale**2 * curvature) + 1e-30))
+    frame = Frame(path, spread, axes, inverse, jnp.where(size > 0, size, jnp.mean(scale**2 * curvature) + 1e-30))
     sound = jnp.all(jnp.array([jnp.isfinite(part).all() for part in frame]))
     return Frame(*(jnp.where(sound, part, 0.0) for part in frame))
 

@@ -11,21 +11,24 @@ from jaxlc.model.functions import at
 from jaxlc.model.hamiltonian import penalty_terms, shortest_action
 from jaxlc.model.problem import Problem
 from jaxlc.numerics.dense import matmul
+from jaxlc.planning.time_mesh import middles
 
 _LARGEST = 1e15  # a model too unstable to control keeps the last slope below this
 
 
-def affine_slopes(problem: Problem) -> Array:
-    """[P, p] for Y = P (x - x0) + p, [steps + 1, n, n + 1], by the Euler scheme's Riccati recursion.
+def affine_slopes(problem: Problem, times: Array) -> Array:
+    """[P, p] for Y = P (x - x0) + p at the `times`, [nodes, n, n + 1], by a Riccati recursion of second order.
 
-    That is stable however cheap control is. The smooth cost is expanded about x0 and the shortest allowed action,
-    and kinks and bounds are left out.
+    A step holds the action, which is stable however cheap control is, and pays half of the state's cost at each end.
+    The smooth cost is expanded about x0 and the shortest allowed action, and kinks and bounds are left out.
     """
-    n, k, dt, cost = problem.n, problem.k, problem.dt, problem.cost
+    n, k, cost = problem.n, problem.k, problem.cost
     x0, terms = problem.start_moments()[0], penalty_terms(cost)
     a0, extra = shortest_action(terms, k)[:, 0], penalty_curvature(terms, k) * jnp.eye(k)
 
-    def back(later: Array, t: Array) -> tuple[Array, Array]:
+    def back(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        t, dt = step
+
         def rate(z: Array) -> Array:
             return cost.smooth_rate(t, z[:n, None], z[n:, None])[0]
 
@@ -37,10 +40,13 @@ def affine_slopes(problem: Problem) -> Array:
         free = -matmul(response, rows[n:])  # the action at no price
         A, B = at(problem.dynamics.A, t), at(problem.dynamics.B, t)
         drift = problem.dynamics.drift(t, x0[:, None], a0[:, None])
-        moved = jnp.eye(n, n + 1) + dt * (jnp.column_stack([A, drift]) + matmul(B, free))
-        P = later[:, :n]
+        velocity = jnp.column_stack([A, drift]) + matmul(B, free)
+        implicit = jnp.linalg.inv(jnp.eye(n) - dt / 2 * velocity[:, :n])
+        moved, B = jnp.eye(n, n + 1) + dt * matmul(implicit, velocity), matmul(implicit, B)
+        half = dt / 2 * (rows[:n] + matmul(hessian[:n, n:], free))
+        P, p = (later + half)[:, :n], (later + half)[:, n]
         fade = matmul(moved[:, :n].T, jnp.linalg.inv(jnp.eye(n) + dt * matmul(matmul(P, B), matmul(response, B.T))))
-        now = matmul(fade, matmul(P, moved).at[:, n].add(later[:, n])) + dt * (rows[:n] + matmul(hessian[:n, n:], free))
+        now = matmul(fade, matmul(P, moved).at[:, n].add(p)) + half
         sound = jnp.all(jnp.abs(now) < _LARGEST)
         now = jnp.where(sound, now.at[:, :n].set((now[:, :n] + now[:, :n].T) / 2), later)
         return now, now
@@ -49,5 +55,5 @@ def affine_slopes(problem: Problem) -> Array:
         return cost.final(problem.horizon, x[:, None])[0]
 
     end = jnp.nan_to_num(jnp.column_stack([jax.hessian(final)(x0), jax.grad(final)(x0)]), posinf=0.0, neginf=0.0)
-    slopes = lax.scan(back, end, jnp.asarray(problem.times[:-1]), reverse=True)[1]
+    slopes = lax.scan(back, end, (middles(times), jnp.diff(times)), reverse=True)[1]
     return jnp.concatenate([slopes, end[None]])

@@ -4,37 +4,42 @@ from __future__ import annotations
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxlc.model.columns import ratio, total
 from jaxlc.model.functions import at
 from jaxlc.model.hamiltonian import best_action
-from jaxlc.model.policies import Plan
-from jaxlc.model.problem import Problem
-from jaxlc.numerics.dense import matmul
-from jaxlc.simulation.rollout import Tile
+from jaxlc.numerics.dense import apply, matmul, row
+from jaxlc.planning.neural.plan import NeuralPlan
+from jaxlc.planning.neural.steps import Paths, Steps
 
 _NUDGE = 0.02  # of an error, for a difference of phi
 _MEMORY = 0.4  # residuals further ahead than this share of the horizon fade out
 
+_Later = tuple[Array, Array, Array]  # Y, its force and its error at the next node
 
-def corrections(problem: Problem, plan: Plan, tile: Tile) -> tuple[Array, Array]:
-    """The plan's Y, and what to add to it, at the tile's states before the horizon; both [steps, n, m].
 
-    Each step's residual takes the trapezoid rule, and corrects the Euler path to Heun's, so its mean is O(dt^3) at
-    the true Y. Subtracting (grad Y) noise removes most of its variance. Later residuals are carried back by the
+def corrections(plan: NeuralPlan, steps: Steps, paths: Paths) -> tuple[Array, Array]:
+    """The plan's Y, and what to add to it, at the paths' states; both [nodes, n, m].
+
+    Each step's residual takes the trapezoid rule, and corrects the path for holding the action, so its mean is O(dt^3)
+    at the true Y. Subtracting (grad Y) noise removes most of its variance. Later residuals are carried back by the
     adjoint of each path's closed loop, which makes the correction close to a step of policy iteration.
     """
-    dt, times, cost, dynamics = problem.dt, jnp.asarray(problem.times), problem.cost, problem.dynamics
+    problem, moments = plan.problem, jax.vmap(plan.moment)(steps.times)
+    cost, dynamics = problem.cost, problem.dynamics
 
     def force(t: Array, x: Array, a: Array, Y: Array) -> Array:
         return matmul(at(dynamics.A, t).T, Y) + jax.grad(lambda x: cost.smooth_rate(t, x, a).sum())(x)
 
-    def back(carry: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-        (ahead, error), (t, x, a, shift) = carry, inputs
-        Y, tangent = jax.linearize(lambda x: plan.costate(t, x), x)
-        half, A, B = dt / 2 * force(t, x, a, Y), at(dynamics.A, t), at(dynamics.B, t)
-        error = ahead + half + tangent(shift) - Y + (1 - 1 / (_MEMORY * problem.steps)) * error
+    def back(later: _Later, i: Array) -> tuple[_Later, tuple[Array, Array]]:
+        (later_Y, later_force, carried), t, dt = later, steps.readings[i], steps.dt[i]
+        x, a, B = row(paths.x, i), row(paths.a, i), at(dynamics.B, t)
+        moment = jax.tree.map(lambda table: row(table, i), moments)
+        Y, tangent = jax.linearize(lambda x: plan.field(moment, x), x)
+        pull = force(t, x, a, Y)
+        residual = later_Y + dt / 2 * (later_force + pull) + tangent(row(shifts, i)) - Y
+        error = residual + (1 - dt / (_MEMORY * problem.horizon)) * carried
         response = a - best_action(cost, t, x, matmul(B.T, Y + _NUDGE * error))
         push = dt / _NUDGE * matmul(B, response)
         relief = tangent(push)
@@ -42,11 +47,11 @@ def corrections(problem: Problem, plan: Plan, tile: Tile) -> tuple[Array, Array]
         gain = ratio(total(push * relief), total(push * error))
         if cost.N is not None:
             relief += dt / _NUDGE * matmul(at(cost.N, t), response)
-        error += dt * matmul(A.T, error) - jnp.where(gain > 0, relief / jnp.maximum(gain, 1.0), 0.0)
-        return (Y + half, error), (Y, error)
+        error += dt * matmul(row(steps.A, i).T, error - residual / 2)
+        error -= jnp.where(gain > 0, relief / jnp.maximum(gain, 1.0), 0.0)
+        return (Y, pull, error), (Y, error)
 
-    drift = jax.vmap(dynamics.drift)(times[:-1], tile.x[:-1], tile.a)
-    shift = dt / 2 * jnp.diff(drift, axis=0, prepend=drift[:1]) - tile.noise
-    end = jax.grad(lambda x: cost.final(problem.horizon, x).sum())(tile.x[-1])
-    last = end + dt / 2 * force(times[-1], tile.x[-1], tile.a[-1], end), jnp.zeros_like(end)
-    return lax.scan(back, last, (times[:-1], tile.x[:-1], tile.a, shift), reverse=True)[1]
+    changes = apply(steps.B, jnp.diff(paths.a, axis=0, append=paths.a[-1:]))
+    shifts = steps.dt[:, None, None] / 2 * changes - paths.noise
+    end = jax.grad(lambda x: cost.final(problem.horizon, x).sum())(paths.x[-1])
+    return steps.scan(back, (end, jnp.zeros_like(end), jnp.zeros_like(end)), reverse=True)
