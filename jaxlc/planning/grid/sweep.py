@@ -114,6 +114,7 @@ def sweep(problem: Problem, mesh: Mesh, frame: Frame, noise: Noise, pace: Pace, 
     """The fields at time 0, with V only if `valued`, and the record of every slice."""
     dynamics, z, weights = problem.dynamics, jnp.asarray(mesh.nodes), jnp.asarray(mesh.weights)
     sigma = dynamics.sigma if isinstance(dynamics.sigma, ControlledDiffusion) else None
+    middle_node = z.shape[1] // 2
     compensator = jnp.zeros(mesh.n) if noise.jumps is None else noise.jumps.drift
 
     def covariance(t: Array) -> Array:
@@ -150,7 +151,7 @@ def sweep(problem: Problem, mesh: Mesh, frame: Frame, noise: Noise, pace: Pace, 
             fastest = jnp.maximum(fastest, jnp.trace(covariance(t)) / (2 * mesh.n))
         return fastest if noise.jumps is None else jnp.maximum(fastest, noise.jumps.rate)
 
-    def cross(state: _State, piece: _Slice) -> tuple[_State, Slices]:
+    def cross(state: _State, piece: _Slice) -> tuple[_State, tuple[Slices, Array]]:
         start, end, first, last, rate, needed = piece
         course = (last - first) / jnp.where(end > start, end - start, 1.0)
         current = -apply(frame.inverse, course[:, None])[:, 0] - compensator
@@ -188,12 +189,15 @@ def sweep(problem: Problem, mesh: Mesh, frame: Frame, noise: Noise, pace: Pace, 
         diffusion = covariance(middle)
         if sigma is not None:
             diffusion += matmul(chosen(middle, first, motion.action), weights)
-        return state, Slices(kept, velocity + compensator[:, None], motion.push[:, z.shape[1] // 2], diffusion, taken)
+        record = Slices(kept, velocity + compensator[:, None], motion.push[:, middle_node], diffusion, taken)
+        # V is kept near 0 at the centre. Over a long horizon, its level would swamp its differences.
+        level = jnp.zeros(()) if state.fields.V is None else state.fields.V[0, middle_node]
+        return state._replace(fields=state.fields.raised(-level)), (record, level)
 
     V, pull_back = jax.vjp(lambda z: problem.cost.final(problem.horizon, frame.states(frame.centres[-1], z)), z)
     idle = jnp.zeros((problem.k, z.shape[1]))
     Y = pull_back(jnp.ones_like(V))[0]
     fields = Fields(Y, V[None] if valued else None, jnp.abs(Y).max())
     state = _State(fields, Motion(idle, idle, 0 * z, 0 * z), jnp.zeros(()), idle)
-    state, slices = lax.scan(cross, state, _slices(problem, frame), reverse=True)
-    return state.fields, Slices(slices.Y[:-1], *(rows[1:-1] for rows in slices[1:]))
+    state, (slices, levels) = lax.scan(cross, state, _slices(problem, frame), reverse=True)
+    return state.fields.raised(levels.sum()), Slices(slices.Y[:-1], *(rows[1:-1] for rows in slices[1:]))

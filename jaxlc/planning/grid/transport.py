@@ -28,6 +28,10 @@ class Fields(NamedTuple):
     V: Array | None  # [1, nodes]; a rough sweep, which only places the grid, has none
     source: Array  # how large the costs alone could have made Y by now
 
+    def raised(self, level: Array) -> Fields:
+        """These fields with a constant added to V."""
+        return self if self.V is None else self._replace(V=self.V + level)
+
     def changed(self, change: Callable[[Array], Array]) -> Fields:
         """These fields after a map that treats each row of a table alike."""
         if self.V is None:
