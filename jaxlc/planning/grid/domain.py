@@ -68,6 +68,7 @@ def _times(problem: Problem, clock: Array) -> Array:
 def find_domain(problem: Problem, mesh: Mesh, passes: int, pace: Pace, most: int) -> Domain:
     """The domain after `passes` coarse plans on `mesh`, of at `most` so many slices, with jumps as diffusion."""
     slicing = Slicing(_SLICES, 1, min(_SLICES + added_intervals(problem, 1), max(most, _SLICES)))
+    problem = lax.stop_gradient(problem)  # where the grid lies does not change the value
     jumps = problem.dynamics.jumps
     noise = Noise(None, jnp.zeros((problem.n, problem.n)) if jumps is None else jumps.covariance())
 

@@ -16,6 +16,7 @@ from jaxlc.model.functions import replace
 from jaxlc.model.marks import Normal
 from jaxlc.model.policies import Plan
 from jaxlc.model.problem import Problem
+from jaxlc.numerics.compiling import is_traced
 from jaxlc.numerics.dense import apply, matmul
 from jaxlc.planning.centring import CentringPlanner
 from jaxlc.planning.grid.domain import Slicing, find_domain, quiet_path
@@ -51,6 +52,7 @@ _LEVELS = {
     "fine": _Level((193, 73, 39), (192, 128, 64), 0.15, (20, 8, 6), 2048, (25, 21, 13), 3, 3),
     "beyond fine": _Level((289, 109, 49), (288, 192, 80), 0.1, (20, 8, 6), 2048, (25, 21, 13), 3, 3),
 }
+_LEVELS["lone coarse"] = _LEVELS["coarse"]  # outside a batch, which its steps cannot hold up
 
 
 _MOST_STEPS = (4096, 1024, 128)  # in a slice, for one, two and three states
@@ -131,13 +133,16 @@ class GridPlanner(CentringPlanner):
             nodes = max(nodes // 2 | 1, 13)
         return self.nodes or nodes, self.slices or slices
 
+    def sized(self, problem: Problem, previous: Plan | None) -> GridPlanner:
+        return replace(self, level="lone coarse") if self.level == "coarse" and not is_traced() else self
+
     def solve_centred(self, problem: Problem, key: Array | None, previous: Plan | None) -> GridPlan:
         """Nothing is random, and nothing is carried over."""
-        n, jumps, coarse = problem.n, problem.dynamics.jumps, self.level == "coarse"
+        n, jumps, coarse = problem.n, problem.dynamics.jumps, self.level.endswith("coarse")
         nodes, slices = self._resolution(problem)
         mesh, level = Mesh(n, nodes), _LEVELS[self.level]
         # One wild estimate must not hold up a whole batch, so a coarse plan's work is tied to an episode's.
-        most = max(8, 2 * problem.steps // slices) if coarse else _MOST_STEPS[n - 1]
+        most = max(8, 2 * problem.steps // slices) if self.level == "coarse" else _MOST_STEPS[n - 1]
         room = min(slices + added_intervals(problem, _per_knot(problem)), _most_slices(problem, nodes))
         domain = find_domain(problem, Mesh(n, level.pilot_nodes[n - 1]), level.pilot_passes, Pace(0.8, 2 * most), room)
         times, followed = Slicing(slices, _per_knot(problem), room).times(problem, domain.clock)
