@@ -62,7 +62,7 @@ def time_mesh(problem: Problem, own: Array, per_knot: int, intervals: int) -> tu
     sources = [(own, 1), (edges_of(problem.horizon, timeline.knots), per_knot)]
     sources += [(times, 1) for times in _halvings(problem, edges)]
     corners = jnp.sort(jnp.concatenate([times for times, _ in sources]))
-    counts = lax.cummax(sum(weight * intervals_before(times, corners) for times, weight in sources))
+    counts = lax.cummax(jnp.stack([weight * intervals_before(times, corners) for times, weight in sources]).sum(0))
 
     at_edges = interpolate(corners, counts, edges)
     parts = jnp.maximum(jnp.round(jnp.diff(at_edges)), 2.0).astype(jnp.int32)

@@ -199,5 +199,6 @@ def sweep(problem: Problem, mesh: Mesh, frame: Frame, noise: Noise, pace: Pace, 
     Y = pull_back(jnp.ones_like(V))[0]
     fields = Fields(Y, V[None] if valued else None, jnp.abs(Y).max())
     state = _State(fields, Motion(idle, idle, 0 * z, 0 * z), jnp.zeros(()), idle)
-    state, (slices, levels) = lax.scan(cross, state, _slices(problem, frame), reverse=True)
+    state, records = lax.scan(cross, state, _slices(problem, frame), reverse=True)
+    slices, levels = records
     return state.fields.raised(levels.sum()), Slices(slices.Y[:-1], *(rows[1:-1] for rows in slices[1:]))

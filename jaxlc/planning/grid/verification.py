@@ -7,6 +7,7 @@ The policy hardly suffers, since its excess cost is of second order, but the gri
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from jax import Array
@@ -40,8 +41,9 @@ def verified(standard: Plan, solve: Callable[[str], Plan], key: Array) -> Plan:
 
 
 def _strains(problem: Problem) -> bool:
-    A, times = problem.dynamics.A, np.array([0.0, problem.horizon])
+    A, horizon = problem.dynamics.A, float(problem.horizon)
+    times: Any = np.array([0.0, horizon])
     if callable(A) and problem.timeline is not None:
-        times = np.asarray(problem.timeline.edges(problem.horizon, np.linspace(*times, 33)))
+        times = np.asarray(problem.timeline.edges(horizon, np.linspace(0.0, horizon, 33)))
     modes = np.linalg.eigvals(np.asarray(along(A, middles(times)), float)) * np.diff(times)[:, None]
     return bool(modes.real.max(-1).sum() > _GROWTH or modes.imag.max(-1).sum() > _TURN)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxlc.evaluation.monte_carlo import sampled_cost
@@ -25,6 +27,7 @@ from jaxlc.planning.neural.plan import NeuralPlan
 from jaxlc.planning.neural.skeleton import affine_slopes
 from jaxlc.planning.neural.steps import Steps
 from jaxlc.planning.neural.training import Budget, train
+from jaxlc.planning.planner import Planner
 from jaxlc.planning.time_mesh import added_intervals, middles, require_room, time_mesh
 
 MAX_STEPS = 2**14  # in a training episode
@@ -79,6 +82,14 @@ class NeuralPlanner(CentringPlanner):
         if self.steps is None and steps > most:
             raise ValueError(f"the dynamics are too quick for this horizon: they need {steps:,} steps, but {limit}")
         require_room(problem, steps + _added_steps(problem), most, limit)
+
+    def verified(self, found: Plan, solve: Callable[[Planner], Plan], key: Array) -> Plan:
+        """Refuse a plan whose `steps` were too few for the dynamics."""
+        if isinstance(found, NeuralPlan) and np.isnan(found.value):
+            even = found.problem.with_steps(len(found.slopes) - 1).times
+            if _skips_turns(found.problem, even if found.times is None else found.times):
+                raise ValueError(f"steps={self.steps} is too few, since A turns by more than a radian in one: omit it")
+        return found
 
     def for_learning(self) -> NeuralPlanner:
         return replace(self, rounds=-(-self.rounds // 3), warm_rounds=-(-self.warm_rounds // 2))

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxlc.model.dynamics import ControlledDiffusion
 from jaxlc.model.functions import along, replace
 from jaxlc.model.hamiltonian import best_action
 from jaxlc.model.marks import Normal
@@ -38,7 +39,7 @@ class Steps(NamedTuple):
     times: Array  # [nodes]
     readings: Array  # [nodes], the times moved to the side of any break on which the node lies
     dt: Array  # [nodes]
-    count: int | Array  # of the nodes before the horizon
+    last: int | Array  # the first node at the horizon; any others are spare
     implicit: Array  # [nodes, n, n], the inverse of I - A dt / 2, which the next three include
     A: Array
     B: Array
@@ -50,32 +51,32 @@ class Steps(NamedTuple):
         dynamics, dt = problem.dynamics, jnp.diff(times, append=times[-1:])
         readings = jnp.where(dt > 0, inside(times, times, times + dt), inside(times, 0 * times, times))
         even = problem.timeline is None
-        count = len(times) - 1 if even else jnp.sum(times < times[-1], dtype=jnp.int32)
+        last = len(times) - 1 if even else jnp.sum(times < times[-1], dtype=jnp.int32)
         halfway, halves = times + dt / 2, (dt[:1] if even else dt)[:, None, None] / 2
         A, B = (jnp.asarray(along(matrix, halfway)) for matrix in (dynamics.A, dynamics.B))
         implicit = jnp.linalg.inv(jnp.eye(problem.n)[None] - halves * A)
         b = None if dynamics.b is None else matmul(implicit, jnp.asarray(along(dynamics.b, halfway))[..., None])
-        return cls(times, readings, dt, count, implicit, matmul(implicit, A), matmul(implicit, B), b)
+        return cls(times, readings, dt, last, implicit, matmul(implicit, A), matmul(implicit, B), b)
 
     def scan(self, body: Callable[[T, Array], tuple[T, Any]], carry: T, reverse: bool = False) -> Any:
         """The outputs of `body(carry, node)` for each node. Spare nodes take no work, and repeat the horizon's."""
         nodes = jnp.arange(len(self.times), dtype=jnp.int32)
-        if isinstance(self.count, int):
+        if isinstance(self.last, int):
             return lax.scan(body, carry, nodes, reverse=reverse)[1]
 
         def visit(index: Array, state: tuple[T, Any]) -> tuple[T, Any]:
-            node = self.count - index if reverse else index
+            node = self.last - index if reverse else index
             carry, outputs = body(state[0], node)
             return carry, jax.tree.map(lambda table, output: table.at[node].set(output), state[1], outputs)
 
         shapes = jax.eval_shape(body, carry, nodes[0])[1]
         tables = jax.tree.map(lambda shape: jnp.zeros((len(nodes), *shape.shape), shape.dtype), shapes)
-        tables = lax.fori_loop(jnp.int32(0), self.count + 1, visit, (carry, tables))[1]
-        return jax.tree.map(lambda table: table[jnp.minimum(nodes, self.count)], tables)
+        tables = lax.fori_loop(jnp.int32(0), self.last + 1, visit, (carry, tables))[1]
+        return jax.tree.map(lambda table: table[jnp.minimum(nodes, self.last)], tables)
 
     def spread(self, rows: int) -> Array:
         """This many nodes, evenly among those before the horizon."""
-        return jnp.arange(rows, dtype=jnp.int32) * self.count // rows
+        return jnp.arange(rows, dtype=jnp.int32) * self.last // rows
 
 
 class Paths(NamedTuple):
@@ -105,10 +106,11 @@ def paths_of(plan: NeuralPlan, steps: Steps, start: Normal, stream: Stream, epis
 
 def _noise(problem: Problem, steps: Steps, stream: Stream, episodes: Array) -> Array:
     """What the noise adds to the state in each step, [nodes, n, m]."""
-    sigma, count = problem.dynamics.sigma, len(steps.times) - 1
-    sigma = jnp.asarray(along(sigma, middles(steps.times))) if sigma.ndim else sigma  # type: ignore[union-attr, arg-type]
+    given, count = problem.dynamics.sigma, len(steps.times) - 1
+    assert not isinstance(given, ControlledDiffusion)
+    sigma = jnp.asarray(along(given, middles(steps.times)) if given.ndim else given)
     draws = normals(stream.branch(DIFFUSION), episodes, count, sigma.shape[-1] if sigma.ndim else problem.n)
-    noise = jnp.sqrt(steps.dt[:-1, None, None]) * (apply(sigma, draws) if sigma.ndim else sigma * draws)
+    noise = jnp.sqrt(steps.dt[:-1, None, None]) * apply(sigma, draws)
     if problem.dynamics.jumps is not None:
         even = discretise(replace(problem, steps=count, scheme="euler"))
         jumps = free_noise(replace(even, sigma=None), stream, episodes)
