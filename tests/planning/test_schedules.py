@@ -171,8 +171,8 @@ def test_an_incomplete_timeline_gives_no_number(planner):
 
 @pytest.mark.slow
 def test_problems_that_do_not_fit_give_no_number():
-    assert np.isnan(jax.jit(lc.NeuralPlanner(rounds=2, episodes=8).solve)(hours(8760, 1), jax.random.key(0)).value)
+    assert np.isnan(jax.jit(lc.plan)(hours(8760, 1), lc.NeuralPlanner(rounds=2, episodes=8)).value)
     oscillator = lc.Problem(lc.Dynamics([[0, 1], [-1, 0]], [0, 1], 0.3), lc.Cost(0.01, 1), 300, steps=100)
-    assert np.isnan(jax.jit(QUICK.solve)(oscillator, jax.random.key(0)).value)
+    assert np.isnan(jax.jit(lc.plan)(oscillator, QUICK).value)
     with pytest.raises(ValueError, match="steps=100 is too few"):
         lc.plan(oscillator, QUICK)
