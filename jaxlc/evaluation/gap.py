@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import cast
-
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -31,7 +29,7 @@ def sampled_gap(problem: Problem, reference: Plan, policy: Policy, stream: Strea
     accuracy, about 10%, however small the gap. The actions are those really played, dither included.
     """
     problem, centre = centred(_for_scoring(problem))
-    reference, policy = cast(Plan, on_deviations(reference, centre)), on_deviations(policy, centre)
+    reference, policy = on_deviations(reference, centre), on_deviations(policy, centre)
     tile, weights = _episodes(problem, policy, stream)
 
     def add(total: Array, step: tuple[Array, Array, Array, Array]) -> tuple[Array, None]:

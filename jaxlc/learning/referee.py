@@ -24,7 +24,7 @@ from jaxlc.numerics.dense import apply, matmul
 from jaxlc.numerics.lanes import solve_one
 from jaxlc.numerics.random import Stream, key_or_default
 from jaxlc.numerics.xla import on_cpu
-from jaxlc.planning.dispatch import default_planner, plan
+from jaxlc.planning.dispatch import default_planner, plan, require_value
 from jaxlc.planning.lq import LQPlan, LQPlanner
 from jaxlc.simulation.collapsed_engine import collapsed_statistics
 from jaxlc.simulation.gains import Gains, gain_table
@@ -45,8 +45,14 @@ class Optimum(NamedTuple):
 
 def optimum_of(problem: Problem, learner: Learner, order: int = 0) -> Optimum:
     """What gaps are measured against. It depends on no run's key, so a study needs it once."""
+    planner = learner.planner_for(problem)
+    if not isinstance(planner, LQPlanner):
+        _scoring_planner(problem, planner).check(problem)
     optimum = _optimum(problem, learner, order=order)
-    if is_plain(problem) or not isinstance(planner := learner.planner_for(problem), LQPlanner):
+    if not isinstance(planner, LQPlanner):
+        require_value(optimum.plan, planner)
+        return optimum
+    if is_plain(problem):
         return optimum
     return optimum._replace(plan=_with_value(optimum.plan, plan(problem, planner).value))
 
@@ -68,11 +74,15 @@ def _optimum(problem: Problem, learner: Learner) -> Optimum:
     planner, key = learner.planner_for(problem), key_or_default(None)
     if isinstance(planner, LQPlanner):
         return Optimum(planner.for_learning().solve(problem, key), jnp.zeros(()))
-    exact = default_planner(problem)
-    best = exact if isinstance(exact, LQPlanner) else planner.reference() or planner
-    best_plan = best.solve(problem, jax.random.fold_in(key, 1))
+    best_plan = _scoring_planner(problem, planner).solve(problem, jax.random.fold_in(key, 1))
     own = learner.phase_planner(problem).solve(problem, key)
     return Optimum(best_plan, gap_of(problem, best_plan, own, Stream.of(key)))
+
+
+def _scoring_planner(problem: Problem, planner: Planner) -> Planner:
+    """The planner whose plan for the true system scores the policies of a learner with this `planner`."""
+    exact = default_planner(problem)
+    return exact if isinstance(exact, LQPlanner) else planner.reference() or planner
 
 
 def is_affine(problem: Problem, policy: Policy) -> bool:

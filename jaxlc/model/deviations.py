@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Any, Self, overload
 
 from jax import Array
 
@@ -13,6 +13,10 @@ from jaxlc.model.problem import Problem
 from jaxlc.numerics.traits import Traits
 
 
+@overload
+def on_deviations(policy: Plan, centre: Array | None) -> Plan: ...
+@overload
+def on_deviations(policy: Policy, centre: Array | None) -> Policy: ...
 def on_deviations(policy: Policy, centre: Array | None) -> Policy:
     """The bound `policy`, as a function of x - centre."""
     if centre is None:

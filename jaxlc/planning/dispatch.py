@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 from jax import Array
 
 from jaxlc.model import validation as check
@@ -29,15 +30,24 @@ def plan(problem: Problem, planner: Planner | None = None, key: Array | None = N
         FloatingPointError: the solver fails, or the cost overflows. Under `jit` the value is then NaN.
     """
     chosen, key = checked_planner(problem, planner), key_or_default(key)
-    if not isinstance(chosen, LQPlanner) or type(chosen).solve is not LQPlanner.solve:
+    if isinstance(chosen, LQPlanner) and type(chosen).solve is LQPlanner.solve:
+        return lq_plan(chosen, problem)
 
-        def solve_with(other: Planner) -> Plan:
-            return other.solve(problem, key) if centres_itself(other) else _solve(other, problem, key)
+    def solve_with(other: Planner) -> Plan:
+        return other.solve(problem, key) if centres_itself(other) else _solve(other, problem, key)
 
-        found = solve_with(chosen)
-        return chosen.verified(found, solve_with, key) if check.known(found) else found
+    found = solve_with(chosen)
+    require_value(found, chosen)
+    return chosen.verified(found, solve_with, key) if check.known(found) else found
 
-    return lq_plan(chosen, problem)
+
+def require_value(found: Plan, planner: Planner) -> None:
+    """Refuse a known plan whose value is NaN, which is how a compiled planner says that it failed."""
+    if check.known(found.value) and np.isnan(found.value).any():
+        raise FloatingPointError(
+            f"{type(planner).__name__} failed to find the optimal cost: its steps cannot follow the dynamics, or the "
+            "cost is not finite where the state goes"
+        )
 
 
 def default_planner(problem: Problem) -> Planner:

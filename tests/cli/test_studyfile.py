@@ -188,7 +188,7 @@ def test_each_run_draws_its_system_and_a_guess_about_it(read):
         ('cost.penalty = "L1"', "cost.penalty: must be a table"),
         ('cost.penalty = [{ kind = "Box", low = 2, high = 1 }]', "cost.penalty.0.low: low must not exceed high"),
         ("cost.Q = [[1, 0, 0], [0, 1, 0], [0, 0, 1]]", "cost.Q: Q must have shape (2, 2), but has shape (3, 3)"),
-        ("cost.G = -1", "cost.G: G must be positive semidefinite"),
+        ("cost.R = -1", "cost.R: R must be positive definite"),
         ("cost = 3", "cost: must be a table, but got 3"),
         ("dynamics.A = [[1, 2], [3]]", "dynamics.A: A must be a rectangular array"),
         ("dynamics.A = [[1, true], [3, 4]]", "dynamics.A: cannot hold true or false"),
