@@ -26,6 +26,7 @@ from jaxlc.numerics.random import Stream, key_or_default
 from jaxlc.numerics.xla import on_cpu
 from jaxlc.planning.dispatch import default_planner, plan, require_value
 from jaxlc.planning.lq import LQPlan, LQPlanner
+from jaxlc.planning.planner import Planner
 from jaxlc.simulation.collapsed_engine import collapsed_statistics
 from jaxlc.simulation.gains import Gains, gain_table
 from jaxlc.simulation.path_engine import MAX_BATCH, path_statistics
