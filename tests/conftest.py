@@ -40,3 +40,10 @@ def precision(request):
     """Run the test once in each precision."""
     with jax.enable_x64(request.param == "float64"):
         yield request.param
+
+
+@pytest.fixture(autouse=True, scope="module")
+def compiled_programs():
+    """Drop each file's compiled programs. Each holds memory maps, and Linux gives a process only 65,530 by default."""
+    yield
+    jax.clear_caches()
