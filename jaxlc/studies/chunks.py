@@ -69,8 +69,6 @@ def _drawn(inputs: Any, index: Array, *, generator: str) -> tuple[Problem, Learn
     problem, learner, draw, words, optimum = inputs
     key, draw_key = _keys(words, index, generator)
     drawn = (problem, learner) if draw is None else draw(draw_key, problem, learner)
-    if not isinstance(drawn, tuple) or len(drawn) != 2 or not all(map(isinstance, drawn, (Problem, Learner))):
-        raise TypeError(f"draw must return a pair (problem, learner), but returns {drawn!r:.60}")
     return *drawn, key, optimum if drawn[0] is problem else None
 
 

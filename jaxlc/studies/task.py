@@ -83,5 +83,10 @@ def _words_and_generator(key: Array) -> tuple[np.ndarray, str]:
 
 
 def _read(draw: Draw, problem: Problem, learner: Learner) -> Function:
-    function, typed = Function("draw", draw), jax.random.key(0, impl=THREEFRY)
-    return function.read(function.traced("draw", typed, problem, learner, result=lambda y: eqx.filter(y, eqx.is_array)))
+    def arrays(drawn: object) -> object:
+        if not isinstance(drawn, tuple) or len(drawn) != 2 or not all(map(isinstance, drawn, (Problem, Learner))):
+            raise TypeError(f"draw must return a pair (problem, learner), but returns {drawn!r:.60}")
+        return eqx.filter(drawn, eqx.is_array)
+
+    function, key = Function("draw", draw), jax.eval_shape(lambda: jax.random.key(0, impl=THREEFRY))
+    return function.read(function.traced("draw", key, problem, learner, result=arrays))
