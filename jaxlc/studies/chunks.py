@@ -69,7 +69,7 @@ def _drawn(inputs: Any, index: Array, *, generator: str) -> tuple[Problem, Learn
     problem, learner, draw, words, optimum = inputs
     key, draw_key = _keys(words, index, generator)
     drawn = (problem, learner) if draw is None else draw(draw_key, problem, learner)
-    return *drawn, key, optimum if drawn[0] is problem else None
+    return drawn[0], drawn[1], key, optimum if drawn[0] is problem else None
 
 
 _drawn_alone = entry(_drawn, static=("generator",))
