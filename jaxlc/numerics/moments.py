@@ -62,7 +62,7 @@ def _integrate(loop: ClosedLoop, lengths: Array, start: Array, *, states: int, s
         length = jnp.where(index < 0, 0.0, lengths[index])[None, None, None]
 
         def magnus() -> tuple[Array, Array]:
-            generators = tuple(length * jnp.stack(values) for values in zip(carry[1], middle, last))
+            generators = tuple([length[0] * value for value in values] for values in zip(carry[1], middle, last))
             return by_magnus(generators, carry[0], lambda F: norm(F[:states, :states]), smooth)
 
         if smooth or states <= UNROLLED:
@@ -82,7 +82,7 @@ def _integrate(loop: ClosedLoop, lengths: Array, start: Array, *, states: int, s
 
 
 def by_magnus(
-    generators: tuple[Array, ...],
+    generators: tuple[Any, ...],
     start: tuple[Array, Array],
     size: Callable[[Array], Array],
     smooth: bool,
